@@ -1,0 +1,23 @@
+/* The few things that Kiln asks of the operating system in more than one place. */
+#ifndef KILN_BASE_SYSTEM_H
+#define KILN_BASE_SYSTEM_H
+
+#include "base/arena.h"
+
+#include <stdbool.h>
+
+/* Seconds on a clock that never goes back. */
+double kiln_now(void);
+
+/* The cores that this process may run on. */
+int kiln_cores(void);
+
+/* An environment variable, or `otherwise` if it is unset or empty. */
+const char *kiln_env(const char *name, const char *otherwise);
+
+/* Makes a private folder under $TMPDIR, for the caller to empty and remove. */
+kiln_status kiln_scratch_folder(struct arena *arena, const char **path);
+
+kiln_status kiln_write_file(const char *path, const void *bytes, size_t size);
+
+#endif

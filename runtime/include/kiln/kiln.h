@@ -1,0 +1,206 @@
+/* Kiln: autotuned GPU kernels. docs/api.md is the manual for this header.
+ *
+ * Every function may be called from any thread. None prints, exits or aborts: a failure is a
+ * status, and kiln_last_error() says what went wrong. */
+#ifndef KILN_KILN_H
+#define KILN_KILN_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#define KILN_VERSION "0.1.0"
+#define KILN_API __attribute__((visibility("default")))
+
+/* The version of the library that was loaded, which may be later than KILN_VERSION. */
+KILN_API const char *kiln_version(void);
+
+/* ---- Errors ---------------------------------------------------------------------------------- */
+
+typedef enum kiln_status {
+    KILN_OK = 0,
+    KILN_ERROR_INPUT = 1,       /* a bad problem, argument, option or value in a tensor */
+    KILN_ERROR_UNAVAILABLE = 2, /* no driver, GPU, NVRTC or host compiler */
+    KILN_ERROR_MEMORY = 3,      /* out of host or device memory */
+    KILN_ERROR_TEMPLATE = 4,    /* an op's Lua failed */
+    KILN_ERROR_COMPILE = 5,     /* an op's source did not compile */
+    KILN_ERROR_DEVICE = 6,      /* the driver or the simulator reported a fault */
+    KILN_ERROR_NOT_TUNED = 7,   /* no stored winner, and the mode is frozen */
+    KILN_ERROR_MISMATCH = 8,    /* a kernel disagreed with the op's reference */
+    KILN_ERROR_IO = 9           /* a file could not be read or written */
+} kiln_status;
+
+/* Describes this thread's latest failure. Valid until the thread's next call into Kiln. */
+KILN_API const char *kiln_last_error(void);
+
+/* ---- Tensors --------------------------------------------------------------------------------- */
+
+typedef enum kiln_dtype {
+    KILN_NO_DTYPE = 0,
+    KILN_BOOL = 1,
+    KILN_U8 = 2,
+    KILN_I8 = 3,
+    KILN_U16 = 4,
+    KILN_I16 = 5,
+    KILN_U32 = 6,
+    KILN_I32 = 7,
+    KILN_U64 = 8,
+    KILN_I64 = 9,
+    KILN_F16 = 10,
+    KILN_BF16 = 11,
+    KILN_F32 = 12,
+    KILN_F64 = 13
+} kiln_dtype;
+
+#define KILN_MAX_RANK 8
+
+/* The rank of a scalar argument, whose `data` points to one value in host memory. */
+#define KILN_SCALAR (-1)
+
+typedef struct kiln_tensor {
+    void *data; /* device memory; may be NULL where there are no elements */
+    kiln_dtype dtype;
+    int32_t rank;
+    int64_t shape[KILN_MAX_RANK];
+    int64_t strides[KILN_MAX_RANK]; /* in elements, the innermost being 1; all 0 means packed */
+} kiln_tensor;
+
+typedef struct kiln_arg {
+    const char *name;
+    kiln_tensor tensor;
+} kiln_arg;
+
+/* The bytes from a tensor's first element to the end of its last: what to allocate for it. */
+KILN_API size_t kiln_tensor_bytes(const kiln_tensor *tensor);
+
+/* Describes the memory of a DLPack `DLTensor`, without copying or owning it. */
+KILN_API kiln_status kiln_tensor_from_dlpack(const void *dl_tensor, kiln_tensor *tensor);
+
+/* ---- Contexts -------------------------------------------------------------------------------- */
+
+typedef struct kiln_context kiln_context;
+
+/* A CUstream or cudaStream_t. NULL is the default stream. The cpu and sim devices ignore it. */
+typedef void *kiln_stream;
+
+/* What to do for a shape key that no database knows. */
+typedef enum kiln_mode {
+    KILN_MODE_DEFAULT = 0, /* $KILN_MODE; else `tune` on a GPU, the default config on sim */
+    KILN_MODE_TUNE = 1,    /* tune now and store the winner */
+    KILN_MODE_NEAREST = 2, /* take the nearest winner or the default, and record the miss */
+    KILN_MODE_FROZEN = 3   /* fail with KILN_ERROR_NOT_TUNED */
+} kiln_mode;
+
+typedef enum kiln_log_level {
+    KILN_LOG_WARNING = 0,
+    KILN_LOG_INFO = 1,
+    KILN_LOG_PROGRESS = 2 /* each such message supersedes the last */
+} kiln_log_level;
+
+/* Zero it, set `size`, and then whatever should differ from the default. */
+typedef struct kiln_options {
+    size_t size;          /* sizeof(kiln_options) */
+    const char *device;   /* "cuda" (the default), "cuda:N", "cpu", "sim" or "sim:sm_80" */
+    const char *database; /* the user's file, in place of $KILN_DB; "" keeps nothing on disk */
+    const char *shipped;  /* read-only databases, colon-separated, before $KILN_DB_PATH */
+    const char *op_path;  /* folders of ops, colon-separated, before $KILN_OP_PATH */
+    double tune_seconds;  /* how long a miss may search; 0 means 2.5 */
+    kiln_mode mode;
+    int32_t validate;      /* check the data in tensors; synchronises the stream */
+    int32_t deterministic; /* rule out configs whose bits may vary from run to run */
+    int32_t reserved;      /* must be 0 */
+
+    void (*log)(void *user, kiln_log_level level, const char *message);
+    void *log_user;
+
+    /* Stream-ordered device memory for workspaces and tuning. Set both or neither. `allocate`
+     * returns memory aligned to 256 bytes, or NULL if there is none. */
+    void *(*allocate)(void *user, size_t bytes, kiln_stream stream);
+    void (*release)(void *user, void *memory, kiln_stream stream);
+    void *allocator_user;
+} kiln_options;
+
+/* Touches neither the GPU nor the database. `options` may be NULL. */
+KILN_API kiln_status kiln_context_create(const kiln_options *options, kiln_context **context);
+
+/* Unloads every kernel, so its plans and any graph that holds them must be gone. Takes NULL. */
+KILN_API void kiln_context_destroy(kiln_context *context);
+
+typedef struct kiln_stats {
+    size_t size;       /* sizeof(kiln_stats), set by the caller */
+    uint64_t compiled; /* sources given to a compiler */
+    uint64_t timed;    /* configs timed */
+} kiln_stats;
+
+KILN_API kiln_status kiln_context_stats(kiln_context *context, kiln_stats *stats);
+
+/* ---- Running ops ----------------------------------------------------------------------------- */
+
+/* A `problem` is an op's name and its settings: "conv.forward tf32=true". */
+
+/* Fills in the dtype, shape and strides of each output named in `args`. Needs no GPU. */
+KILN_API kiln_status kiln_infer(kiln_context *context, const char *problem, kiln_arg *args,
+                                size_t count);
+
+/* Plans (cached), takes workspace in stream order, and launches. */
+KILN_API kiln_status kiln_run(kiln_context *context, const char *problem, const kiln_arg *args,
+                              size_t count, kiln_stream stream);
+
+typedef struct kiln_plan kiln_plan;
+
+/* Chooses a config and loads its kernels. May compile and tune, on the inputs in `args` if they
+ * have data and on made-up ones if not. Never writes to a tensor in `args`. */
+KILN_API kiln_status kiln_plan_create(kiln_context *context, const char *problem,
+                                      const kiln_arg *args, size_t count, kiln_stream stream,
+                                      kiln_plan **plan);
+
+/* Launches in flight and captured graphs are unaffected. Takes NULL. */
+KILN_API void kiln_plan_destroy(kiln_plan *plan);
+
+/* The workspace that serves these shapes and all smaller ones. Ignores data pointers. With no
+ * arguments, it answers for the sizes that the plan was created with. */
+KILN_API kiln_status kiln_plan_workspace(const kiln_plan *plan, const kiln_arg *args, size_t count,
+                                         size_t *bytes);
+
+/* Checks the arguments and launches. Never allocates, locks or synchronises, so it is safe in
+ * graph capture. The workspace is aligned to 256 bytes and may hold anything. */
+KILN_API kiln_status kiln_launch(const kiln_plan *plan, const kiln_arg *args, size_t count,
+                                 void *workspace, size_t bytes, kiln_stream stream);
+
+typedef enum kiln_origin {
+    KILN_ORIGIN_DEFAULT = 0,  /* the first of the op's own ranking */
+    KILN_ORIGIN_TUNED = 1,    /* tuned by this context */
+    KILN_ORIGIN_DATABASE = 2, /* the user's database */
+    KILN_ORIGIN_SHIPPED = 3,  /* a shipped database */
+    KILN_ORIGIN_NEAREST = 4,  /* the winner of another bucket or device */
+    KILN_ORIGIN_FORCED = 5,   /* `config=` in the problem */
+    KILN_ORIGIN_REFERENCE = 6 /* the cpu device, which has no configs */
+} kiln_origin;
+
+/* Where a plan's config came from, the config itself, and the shape key that it serves. */
+KILN_API kiln_origin kiln_plan_origin(const kiln_plan *plan);
+KILN_API const char *kiln_plan_config(const kiln_plan *plan);
+KILN_API const char *kiln_plan_key(const kiln_plan *plan);
+
+/* "default", "tuned", "database" and so on. */
+KILN_API const char *kiln_origin_name(kiln_origin origin);
+
+/* ---- Memory, for programs with no CUDA code of their own ------------------------------------- */
+
+KILN_API kiln_status kiln_malloc(kiln_context *context, size_t bytes, void **memory);
+KILN_API kiln_status kiln_free(kiln_context *context, void *memory);
+
+/* Copies within or between host and device memory, after the work in `stream`, and waits. */
+KILN_API kiln_status kiln_copy(kiln_context *context, void *to, const void *from, size_t bytes,
+                               kiln_stream stream);
+
+KILN_API kiln_status kiln_synchronize(kiln_context *context, kiln_stream stream);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif
