@@ -1,0 +1,64 @@
+/* Turns source into binaries: a CUBIN by NVRTC, or a shared library by the host's C++ compiler. */
+#ifndef KILN_GENERATOR_COMPILER_H
+#define KILN_GENERATOR_COMPILER_H
+
+#include "base/digest.h"
+#include "generator/generator.h"
+
+/* One compilation. The caller sets the first two fields, zeroes the rest and frees the arena. */
+struct build {
+    const char *source;
+    const struct target *target;
+
+    const void *binary;
+    size_t size;
+    const char *compiler; /* its name and version */
+    const char *log;      /* from NVRTC, with each kernel's registers and spills */
+    struct arena arena;
+};
+
+kiln_status kiln_compile(struct build *build);
+
+/* "sm_90a" for arch 90, "sm_80" for 80, and "host" for a simulated target. */
+struct target_name {
+    char text[16];
+};
+struct target_name kiln_target_name(const struct target *target);
+
+/* Reads "sm_90a", "sm_90" or "90". */
+kiln_status kiln_parse_arch(const char *text, int *arch);
+
+/* What a binary is stored under: a hash of its source, options and target. Needs no compiler. */
+struct digest kiln_binary_key(const char *source, const struct target *target);
+
+/* ---- Many builds, on all cores --------------------------------------------------------------- */
+
+struct pool;
+
+/* Starts on `builds` in order. They must stay in place until the pool stops. */
+kiln_status kiln_pool_start(struct build *builds, int count, struct pool **pool);
+
+/* Waits for one build, and reports it as kiln_compile would have. */
+kiln_status kiln_pool_wait(struct pool *pool, int index);
+
+/* Drops the builds not yet begun and waits for the rest. Returns how many ran. Takes NULL. */
+int kiln_pool_stop(struct pool *pool);
+
+/* ---- The two compilers ----------------------------------------------------------------------- */
+
+struct nvrtc_info {
+    const char *path;
+    int major, minor;
+};
+
+/* Loads NVRTC on first use. */
+kiln_status kiln_nvrtc_find(struct nvrtc_info *info);
+kiln_status kiln_nvrtc_compile(struct build *build);
+extern const char kiln_nvrtc_options[];
+
+/* $KILN_CXX, else "c++". */
+const char *kiln_cxx_command(void);
+kiln_status kiln_cxx_compile(struct build *build);
+extern const char kiln_cxx_options[];
+
+#endif

@@ -1,0 +1,36 @@
+/* Integer expressions of a call's variables, built by templates/lib/expr.lua and evaluated at every
+ * launch. Division rounds down, as in Lua. */
+#ifndef KILN_GENERATOR_EXPR_H
+#define KILN_GENERATOR_EXPR_H
+
+#include <stdbool.h>
+#include <stdint.h>
+
+enum expr_op {
+    EXPR_CONSTANT,
+    EXPR_VARIABLE,
+    EXPR_ADD,
+    EXPR_SUBTRACT,
+    EXPR_MULTIPLY,
+    EXPR_DIVIDE,
+    EXPR_MODULO,
+    EXPR_MIN,
+    EXPR_MAX,
+    EXPR_CEIL_POW2
+};
+
+struct expr {
+    enum expr_op op;
+    int64_t value; /* the constant, or the variable's index */
+    const struct expr *left, *right;
+};
+
+union value {
+    int64_t integer;
+    double real;
+};
+
+/* Sets `*fault` on overflow or division by zero, and otherwise leaves it as it is. */
+int64_t kiln_expr_evaluate(const struct expr *expr, const union value *variables, bool *fault);
+
+#endif

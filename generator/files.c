@@ -1,0 +1,102 @@
+#include "generator/files.h"
+
+#include "base/arena.h"
+
+#include <errno.h>
+#include <glob.h>
+#include <lauxlib.h>
+#include <string.h>
+
+const struct embedded_file *kiln_embedded_file(const char *path) {
+    for (const struct embedded_file *file = kiln_embedded_files; file->path; file++)
+        if (strcmp(file->path, path) == 0) return file;
+    return NULL;
+}
+
+/* What these functions hold while Lua may raise an error. Lua closes it either way. */
+struct holdings {
+    struct arena arena;
+    glob_t matches;
+};
+
+static int release(lua_State *L) {
+    struct holdings *held = lua_touserdata(L, 1);
+    kiln_arena_free(&held->arena);
+    if (held->matches.gl_pathv) globfree(&held->matches);
+    return 0;
+}
+
+static struct holdings *hold(lua_State *L) {
+    struct holdings *held = lua_newuserdatauv(L, sizeof *held, 0);
+    memset(held, 0, sizeof *held);
+    lua_newtable(L);
+    lua_pushcfunction(L, release);
+    lua_setfield(L, -2, "__close");
+    lua_setmetatable(L, -2);
+    lua_toclose(L, -1);
+    return held;
+}
+
+static int read_file(lua_State *L) {
+    const char *path = luaL_checkstring(L, 1);
+    const struct embedded_file *file = kiln_embedded_file(path);
+    if (file) {
+        lua_pushlstring(L, file->text, file->size);
+        return 1;
+    }
+    if (strstr(path, "..")) return 0;
+    struct holdings *held = hold(L);
+    for (const char **folder = lua_touserdata(L, lua_upvalueindex(1)); *folder; folder++) {
+        const char *whole = lua_pushfstring(L, "%s/%s", *folder, path);
+        size_t size = 0;
+        const char *text = kiln_arena_read(&held->arena, whole, &size);
+        if (text) {
+            lua_pushlstring(L, text, size);
+            return 1;
+        }
+        if (errno != ENOENT && errno != ENOTDIR && errno != ENAMETOOLONG)
+            return luaL_error(L, "cannot read %s: %s", whole, strerror(errno));
+        lua_pop(L, 1);
+    }
+    return 0;
+}
+
+/* Pushes `text` with a backslash before each character that glob(3) would take for a pattern. */
+static const char *push_literal_pattern(lua_State *L, const char *text) {
+    luaL_Buffer buffer;
+    luaL_buffinit(L, &buffer);
+    for (; *text; text++) {
+        if (strchr("\\*?[{},", *text)) luaL_addchar(&buffer, '\\');
+        luaL_addchar(&buffer, *text);
+    }
+    luaL_pushresult(&buffer);
+    return lua_tostring(L, -1);
+}
+
+static int list_files(lua_State *L) {
+    glob_t *matches = &hold(L)->matches;
+    lua_Integer count = 0;
+    lua_newtable(L);
+    for (const struct embedded_file *file = kiln_embedded_files; file->path; file++) {
+        lua_pushstring(L, file->path);
+        lua_rawseti(L, -2, ++count);
+    }
+    for (const char **folder = lua_touserdata(L, lua_upvalueindex(1)); *folder; folder++) {
+        size_t first = matches->gl_pathc;
+        const char *pattern = lua_pushfstring(L, "%s/{*,*/*}.lua", push_literal_pattern(L, *folder));
+        glob(pattern, GLOB_BRACE | (matches->gl_pathv ? GLOB_APPEND : 0), NULL, matches);
+        lua_pop(L, 2);
+        for (size_t i = first; matches->gl_pathv && i < matches->gl_pathc; i++) {
+            lua_pushstring(L, matches->gl_pathv[i] + strlen(*folder) + 1);
+            lua_rawseti(L, -2, ++count);
+        }
+    }
+    return 1;
+}
+
+void kiln_files_push(lua_State *L, const char **folders) {
+    static const luaL_Reg functions[] = {{"read", read_file}, {"list", list_files}, {NULL, NULL}};
+    lua_newtable(L);
+    lua_pushlightuserdata(L, (void *)folders);
+    luaL_setfuncs(L, functions, 1);
+}

@@ -1,0 +1,374 @@
+-- Binding: from a problem string and a call's arguments to a value for every attribute, dtype and
+-- dimension of the op, or to a refusal that says which two things disagree.
+local attribute = require "lib.core.attribute"
+local dtype = require "lib.dtype"
+local errors = require "lib.errors"
+local expr = require "lib.expr"
+local registry = require "lib.core.registry"
+local settings = require "lib.core.settings"
+
+local refuse = errors.refuse
+
+---@class DimSpec
+---@field [1] string its name
+---@field dynamic boolean? a kernel argument, bucketed in the key
+---@field min integer? 0 unless given
+---@field max integer?
+---@field like string? for a problem without tensors: take this dimension's value, if it was set
+---@field default integer? and otherwise this
+---@field ragged integer? a small, awkward value of a dynamic dimension, for checks
+---@field doc string?
+
+---@class TensorSpec
+---@field [1] string its name
+---@field shape string such as "M, V"; for an opaque tensor, its size in bytes
+---@field role "in"|"out"|"inout"|nil
+---@field dtype string? a dtype, or an attribute that holds one: "dtype" unless given
+---@field optional boolean?
+---@field opaque boolean? bytes in a format of the op's own
+---@field compare_as string? the dtype in which an opaque output is checked
+---@field strided boolean? its outer strides are free
+---@field max_stride integer?
+---@field vector boolean? kernels gain from its alignment
+---@field may_alias boolean? an output that may share memory with an input
+---@field doc string?
+
+---@class Tensor
+---@field name string
+---@field spec TensorSpec
+---@field role "in"|"out"|"inout"
+---@field present boolean
+---@field dtype string
+---@field size integer bytes in an element
+---@field shape Int[] in terms of all dimensions
+---@field best_align integer the alignment of its rows when it is packed and well placed
+---@field align integer the bytes to which each row is aligned in this call
+
+---@class Arg
+---@field name string
+---@field scalar boolean?
+---@field fault string? why it is no tensor
+---@field blank boolean? it has a name and nothing else
+---@field dtype string
+---@field shape integer[]
+---@field strides integer[]
+---@field packed boolean
+---@field address integer modulo 256
+
+---@class Call
+---@field name string the op's
+---@field op Op
+---@field values table<string, any> of attributes and dimensions; also `has`, the tensors present
+---@field texts table<string, string> what the problem string set
+---@field given table<string, Arg> the tensors that the caller described
+---@field attributes AttributeSpec[] the op's own, then those that every op has
+---@field scalars AttributeSpec[]
+---@field dims DimSpec[] those in use
+---@field tensors Tensor[] absent ones too
+---@field sized boolean a dynamic dimension was given
+
+local MAX_ALIGN = 16
+local MAX_EXTENT = 1 << 48
+
+---@type AttributeSpec[]
+local COMMON = {
+    { "align", type = "int", default = MAX_ALIGN, min = 1, max = MAX_ALIGN },
+    { "deterministic", type = "bool", default = false },
+}
+
+local function declared(part, call)
+    return type(part) == "function" and part(errors.strict(call.values, "attribute")) or part
+end
+
+local function gather_args(call, args)
+    local named = {}
+    for _, arg in ipairs(args) do
+        if named[arg.name] then refuse("%s: %s is given twice", call.name, errors.quote(arg.name)) end
+        named[arg.name] = true
+        if not arg.scalar then call.values.has[arg.name] = true end
+        if not arg.scalar and not arg.fault then call.given[arg.name] = arg end
+    end
+end
+
+---Moves the settings that name one of `known` into `call.texts`, and returns the rest.
+local function claim(call, list, known)
+    local rest = {}
+    for _, setting in ipairs(list) do
+        local name = settings.resolve(setting.name, known)
+        if not name then
+            rest[#rest + 1] = setting
+        elseif call.texts[name] then
+            refuse("%s: %s is set twice", call.name, name)
+        else
+            call.texts[name] = setting.text
+        end
+    end
+    return rest
+end
+
+local function settle(call, specs, wanted)
+    for _, spec in ipairs(specs) do
+        local name, text = spec[1], call.texts[spec[1]]
+        if wanted(spec) and rawget(call.values, name) == nil then
+            if text then
+                call.values[name] = attribute.read(call.name, spec, text)
+            else
+                call.values[name] = attribute.default(call.name, spec, call.values, call.given)
+            end
+        end
+    end
+end
+
+local function declare_tensors(call, request)
+    local specs, has = declared(call.op.tensors, call), call.values.has
+    local names = settings.names(specs)
+    for name in pairs(has) do
+        if settings.resolve(name, names) ~= name then errors.unknown(call.name, "tensor", name, names) end
+    end
+    local args = {}
+    for _, arg in ipairs(request.args) do
+        if not arg.scalar then args[arg.name] = arg end
+    end
+    for _, spec in ipairs(specs) do
+        local name, role = spec[1], spec.role or "in"
+        local arg = args[name]
+        if arg and role == "out" and (request.ignore_outputs or arg.blank) then
+            call.given[name] = nil
+        elseif arg and arg.fault then
+            refuse("%s: %s", call.name, arg.fault)
+        end
+        has[name] = has[name] or not spec.optional
+        call.tensors[#call.tensors + 1] = { name = name, spec = spec, role = role, present = has[name] }
+    end
+    for _, tensor in ipairs(next(call.given) and call.tensors or {}) do
+        if tensor.present and tensor.role ~= "out" and not call.given[tensor.name] then
+            refuse("%s: the tensor %s is missing", call.name, tensor.name)
+        end
+    end
+end
+
+local function dtype_source(call, tensor)
+    local name = tensor.spec.opaque and "u8" or tensor.spec.dtype or "dtype"
+    if dtype.size[name] then return nil, { name } end
+    for _, spec in ipairs(call.attributes) do
+        if spec[1] == name and spec.type == "dtype" then return name, spec.values end
+    end
+    error(("%s: the dtype of %s, '%s', is not declared"):format(call.name, tensor.name, name), 0)
+end
+
+local function acceptable_dtype(arg, allowed, any_integer)
+    if settings.resolve(arg.dtype, allowed) then return arg.dtype end
+    for _, name in ipairs(any_integer and dtype.is_integer(arg.dtype) and allowed or {}) do
+        if dtype.is_integer(name) then return name end
+    end
+end
+
+local function settle_dtypes(call, request)
+    settle(call, call.attributes, function(spec) return spec.type == "dtype" and call.texts[spec[1]] end)
+    local witness = {}
+    for _, tensor in ipairs(call.tensors) do
+        local arg, source, allowed = call.given[tensor.name], dtype_source(call, tensor)
+        local found = arg and acceptable_dtype(arg, allowed, request.any_integer)
+        if arg and not found then
+            refuse("%s: %s is %s; expected %s", call.name, arg.name, arg.dtype, table.concat(allowed, " or "))
+        end
+        local earlier = source and rawget(call.values, source)
+        if found and earlier and found ~= earlier then
+            refuse("%s: %s is %s but %s is %s", call.name, arg.name, found, witness[source] or source, earlier)
+        elseif found and source and not earlier then
+            call.values[source], witness[source] = found, arg.name
+        end
+    end
+    settle(call, call.attributes, function(spec) return spec.type == "dtype" end)
+    for _, tensor in ipairs(call.tensors) do
+        local source, allowed = dtype_source(call, tensor)
+        tensor.dtype = source and call.values[source] or allowed[1]
+        tensor.size = dtype.size[tensor.dtype]
+    end
+end
+
+local function declare_shapes(call, dims)
+    local symbols, used = {}, {}
+    for _, dim in ipairs(dims) do
+        symbols[dim[1]] = expr.variable(dim[1])
+    end
+    for _, tensor in ipairs(call.tensors) do
+        tensor.shape = expr.parse(tensor.spec.shape, function(name)
+            used[name] = used[name] or tensor.present
+            return symbols[name] or rawget(call.values, name)
+        end)
+    end
+    for _, dim in ipairs(dims) do
+        if used[dim[1]] then
+            call.dims[#call.dims + 1] = dim
+        elseif call.texts[dim[1]] then
+            refuse("%s: %s belongs to a tensor that this call lacks; add it with `with=`", call.name, dim[1])
+        end
+    end
+end
+
+local function shape_text(shape)
+    local parts = {}
+    for i, extent in ipairs(shape) do
+        parts[i] = tostring(extent)
+    end
+    return "[" .. table.concat(parts, ",") .. "]"
+end
+
+---Takes each dimension from the first tensor that shows it.
+local function read_extents(call, extents, witness)
+    for _, tensor in ipairs(call.tensors) do
+        local arg = call.given[tensor.name]
+        if arg and #arg.shape ~= #tensor.shape then
+            refuse("%s: %s has shape %s; expected %s", call.name, arg.name, shape_text(arg.shape),
+                shape_text(tensor.shape))
+        end
+        for axis, extent in ipairs(arg and arg.shape or {}) do
+            local symbol, offset = expr.as_offset(tensor.shape[axis])
+            local name = symbol and symbol.name
+            if name and not extents[name] then
+                extents[name], witness[name] = extent - offset, arg.name
+            elseif name and extents[name] ~= extent - offset then
+                refuse("%s: %s has %s=%d but %s has %s=%d", call.name, arg.name, name, extent - offset,
+                    witness[name], name, extents[name])
+            end
+        end
+    end
+end
+
+local function settle_dims(call)
+    local extents, witness = {}, {}
+    for _, dim in ipairs(call.dims) do
+        local name, text = dim[1], call.texts[dim[1]]
+        extents[name] = text and attribute.read(call.name, { name, type = "int" }, text)
+        witness[name] = text and "the problem"
+    end
+    read_extents(call, extents, witness)
+    for _, dim in ipairs(call.dims) do
+        local name, min, max = dim[1], dim.min or 0, dim.max or MAX_EXTENT
+        local value = extents[name] or (not next(call.given) and (extents[dim.like] or dim.default))
+        if not value then refuse("%s: no tensor shows %s, so the problem must set it", call.name, name) end
+        if value < min or value > max then
+            refuse("%s: %s has %s=%d; expected %d to %d", call.name, witness[name] or "the problem", name,
+                value, min, max)
+        end
+        call.sized = call.sized or (dim.dynamic and extents[name] ~= nil)
+        call.values[name] = value
+    end
+end
+
+local function check_shape(call, tensor)
+    local arg, expected, bytes = call.given[tensor.name], {}, tensor.size + 0.0
+    for axis, extent in ipairs(tensor.shape) do
+        expected[axis] = expr.substitute(extent, call.values)
+        bytes = bytes * math.max(expected[axis], 1)
+    end
+    if bytes >= 2.0 ^ 62 then
+        refuse("%s: %s, of shape %s, is too large to address", call.name, tensor.name, shape_text(expected))
+    elseif arg and shape_text(arg.shape) ~= shape_text(expected) then
+        refuse("%s: %s has shape %s; expected %s", call.name, arg.name, shape_text(arg.shape),
+            shape_text(expected))
+    elseif arg and not arg.packed and not tensor.spec.strided then
+        refuse("%s: %s has strides %s, but it must be packed", call.name, arg.name, shape_text(arg.strides))
+    end
+end
+
+local function alignment(bytes) return (bytes | MAX_ALIGN) & -(bytes | MAX_ALIGN) end
+
+---The call's alignment class is the worst alignment among the tensors that fall short of their best.
+---runtime/match.c works out the same at every launch.
+local function settle_alignment(call)
+    local class, fixed = call.values.align, {}
+    if alignment(class) ~= class then refuse("%s: align is %d; expected a power of two", call.name, class) end
+    for _, dim in ipairs(call.dims) do
+        fixed[dim[1]] = not dim.dynamic and call.values[dim[1]] or nil
+    end
+    local binds = false
+    for _, tensor in ipairs(call.tensors) do
+        local row = #tensor.shape > 1 and expr.substitute(tensor.shape[#tensor.shape], fixed) or 0
+        tensor.best_align = tensor.size
+        if tensor.spec.vector and not expr.is_symbolic(row) then tensor.best_align = alignment(row * tensor.size) end
+        local arg = call.given[tensor.name]
+        local bits = arg and arg.address or 0
+        for axis = 1, arg and #arg.shape - 1 or 0 do
+            bits = bits | arg.strides[axis] * tensor.size
+        end
+        if alignment(bits) < tensor.size then
+            refuse("%s: %s is not aligned to its %d-byte elements", call.name, tensor.name, tensor.size)
+        end
+        if alignment(bits) < tensor.best_align then class = math.min(class, alignment(bits)) end
+    end
+    for _, tensor in ipairs(call.tensors) do
+        tensor.align = math.max(tensor.size, math.min(tensor.best_align, class))
+        binds = binds or (tensor.present and tensor.align < tensor.best_align)
+    end
+    call.values.align = binds and class or MAX_ALIGN
+end
+
+---A scalar argument overrides the value settled here, at each launch.
+local function settle_scalars(call, args)
+    local names = settings.names(call.scalars)
+    settle(call, call.scalars, function() return true end)
+    for _, arg in ipairs(args) do
+        if arg.scalar and settings.resolve(arg.name, names) ~= arg.name then
+            errors.unknown(call.name, "scalar", arg.name, names)
+        end
+    end
+end
+
+---@class Request
+---@field problem string
+---@field args Arg[]?
+---@field deterministic boolean?
+---@field ignore_outputs boolean? outputs are only named
+---@field any_integer boolean? the caller will convert integer tensors
+
+---@param request Request
+---@return Call
+return function(request)
+    request.args = request.args or {}
+    local name, list = settings.parse(request.problem)
+    local op = registry.find(name)
+    local call = {
+        name = name, op = op, values = { has = {} }, texts = {}, given = {},
+        attributes = {}, dims = {}, tensors = {}, sized = false,
+    }
+    gather_args(call, request.args)
+
+    -- The attributes come first, since the rest of the signature may depend on them.
+    for _, specs in ipairs { op.attributes or {}, COMMON } do
+        table.move(specs, 1, #specs, #call.attributes + 1, call.attributes)
+    end
+    local known = settings.names(call.attributes, { "with", "config" })
+    if type(op.dims) == "table" then settings.names(op.dims, known) end
+    list = claim(call, list, known)
+    for tensor in (call.texts.with or ""):gmatch "[^,]+" do
+        call.values.has[tensor:lower()] = true
+    end
+    settle(call, call.attributes, function(spec) return spec.type ~= "dtype" end)
+    call.values.deterministic = call.values.deterministic or request.deterministic or false
+
+    local dims = declared(op.dims, call)
+    call.scalars = declared(op.scalars or {}, call)
+    if dims ~= op.dims then settings.names(dims, known) end
+    local stray = claim(call, list, settings.names(call.scalars, known))[1]
+    if stray then errors.unknown(name, "attribute", stray.name, known) end
+
+    declare_tensors(call, request)
+    settle_dtypes(call, request)
+    declare_shapes(call, dims)
+    settle_dims(call)
+    for _, tensor in ipairs(call.tensors) do
+        if tensor.present then check_shape(call, tensor) end
+    end
+    settle_alignment(call)
+    settle_scalars(call, request.args)
+    errors.strict(call.values, "attribute or dimension")
+    for _, spec in ipairs(call.attributes) do
+        if spec.when and not spec.when(call.values) then
+            call.values[spec[1]] = attribute.default(name, spec, call.values, call.given)
+        end
+    end
+    if op.check then op.check(call.values) end
+    return call
+end

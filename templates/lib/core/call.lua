@@ -1,0 +1,158 @@
+-- The faces of a bound call: its strings, its variables, and the views that an op's functions get.
+local attribute = require "lib.core.attribute"
+local errors = require "lib.errors"
+local expr = require "lib.expr"
+local settings = require "lib.core.settings"
+
+---@class Problem Attributes and dimensions by name. Reading any other name is an error.
+---@field has table<string, boolean> which tensors are present
+---@field tensors table<string, Tensor>
+---@field target Target
+---@field [string] any
+
+---@class Variable C's `struct variable`.
+---@field name string
+---@field kind "internal"|"dimension"|"integer"|"real"
+---@field value number
+---@field symbol Expr
+---@field min integer?
+---@field max integer?
+---@field low integer?
+---@field high integer?
+
+local faces = {}
+
+local DEFAULT_RAGGED = 67
+
+---@alias Sizing fun(dim: DimSpec, value: integer): Int? what stands for a dynamic dimension
+
+---@type Sizing
+function faces.actual(_, value) return value end
+
+---@type Sizing
+function faces.bucket(dim, value) return expr.min(expr.ceil_pow2(value), dim.max or math.maxinteger) end
+
+---@type Sizing
+function faces.ragged(dim) return dim.ragged or math.max(dim.min or 0, math.min(DEFAULT_RAGGED, dim.max or DEFAULT_RAGGED)) end
+
+---The call as a problem string. An attribute at a constant default is left out, so that keys
+---outlive the addition of new attributes.
+---@param call Call
+---@param sizing Sizing
+---@param with_scalars boolean?
+---@return string
+function faces.spell(call, sizing, with_scalars)
+    local words, optional = { call.name }, {}
+    for _, dim in ipairs(call.dims) do
+        local value = call.values[dim[1]]
+        if dim.dynamic then value = sizing(dim, value) end
+        words[#words + 1] = value and ("%s=%d"):format(dim[1], value)
+    end
+    for _, specs in ipairs { call.attributes, with_scalars and call.scalars or nil } do
+        for _, spec in ipairs(specs) do
+            local text = attribute.write(spec, call.values[spec[1]])
+            local constant = spec.default ~= nil and type(spec.default) ~= "function"
+            if not constant or text ~= attribute.write(spec, attribute.default(call.name, spec, call.values, {})) then
+                words[#words + 1] = settings.format(spec[1], text)
+            end
+        end
+    end
+    for _, tensor in ipairs(call.tensors) do
+        if tensor.present and tensor.spec.optional then optional[#optional + 1] = tensor.name end
+    end
+    words[#words + 1] = optional[1] and "with=" .. table.concat(optional, ",")
+    return table.concat(words, " ")
+end
+
+---A tensor's strides if it is packed.
+---@param shape Int[]
+---@return Int[]
+function faces.packed_strides(shape)
+    local strides = {}
+    for axis = #shape, 1, -1 do
+        strides[axis] = axis == #shape and 1 or strides[axis + 1] * expr.max(shape[axis + 1], 1)
+    end
+    return strides
+end
+
+local function stride_variables(call, tensor, add)
+    local shape = {}
+    for axis, extent in ipairs(tensor.shape) do
+        shape[axis] = expr.substitute(extent, call.values)
+    end
+    local strides = faces.packed_strides(shape)
+    for axis = 1, #shape - 1 do
+        add(("%s_stride%d"):format(tensor.name, axis - 1), "internal", strides[axis], 0, tensor.spec.max_stride)
+    end
+end
+
+---Everything that may change between launches of one plan, in an order that the key alone decides.
+---@param call Call
+---@return Variable[] list
+---@return table<string, Expr> symbols by name
+function faces.variables(call)
+    local list, symbols = {}, {}
+    local function add(name, kind, value, min, max)
+        min, max = min or math.mininteger, max or math.maxinteger
+        symbols[name] = expr.variable(name, #list)
+        list[#list + 1] = {
+            name = name, kind = kind, value = value, symbol = symbols[name],
+            min = min, max = max, low = min, high = max,
+        }
+        return list[#list]
+    end
+
+    local align = add("align", "internal", call.values.align, call.values.align)
+    if not call.texts.align then align.high = call.values.align end
+    for _, dim in ipairs(call.dims) do
+        local value = call.values[dim[1]]
+        local variable = dim.dynamic and add(dim[1], "dimension", value, dim.min or 0, dim.max)
+        if variable and call.texts[dim[1]] then
+            variable.low, variable.high = value, value
+        elseif variable then
+            variable.high = faces.bucket(dim, value)
+            variable.low = value <= 1 and 0 or expr.ceil_pow2(value) // 2 + 1
+        end
+    end
+    for _, spec in ipairs(call.scalars) do
+        add(spec[1], spec.type == "real" and "real" or "integer", call.values[spec[1]], spec.min, spec.max)
+    end
+    for _, tensor in ipairs(call.tensors) do
+        if tensor.present and tensor.spec.strided then stride_variables(call, tensor, add) end
+    end
+    return list, symbols
+end
+
+---The `p` that an op's functions receive. With no `sizing`, whatever may change between launches
+---is an expression, so that nothing can come to depend on its value.
+---@param call Call
+---@param target Target?
+---@param sizing Sizing?
+---@return Problem
+function faces.view(call, target, sizing)
+    local p = { target = target, tensors = {} }
+    for name, value in pairs(call.values) do
+        p[name] = value
+    end
+    for _, variable in ipairs((faces.variables(call))) do
+        if not sizing and variable.name ~= "align" then p[variable.name] = variable.symbol end
+    end
+    for _, dim in ipairs(call.dims) do
+        if sizing and dim.dynamic then p[dim[1]] = sizing(dim, p[dim[1]]) end
+    end
+    for _, tensor in ipairs(call.tensors) do
+        local seen = {}
+        for field, value in pairs(tensor) do
+            seen[field] = value
+        end
+        seen.shape = {}
+        for axis, extent in ipairs(tensor.shape) do
+            seen.shape[axis] = expr.substitute(extent, p)
+        end
+        p.tensors[tensor.name] = seen
+    end
+    errors.strict(p.tensors, "tensor")
+    return errors.strict(p, "attribute or dimension")
+end
+
+return faces

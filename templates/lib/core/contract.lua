@@ -1,0 +1,72 @@
+-- A bound call as generator/binding.c reads it: all that C needs to check a launch without Lua.
+local dtype = require "lib.dtype"
+local expr = require "lib.expr"
+local faces = require "lib.core.call"
+
+-- Relative errors in the 2-norm, a little above one rounding of the result.
+local TOLERANCE = { f16 = 6e-4, bf16 = 4e-3, f32 = 1e-5, f64 = 1e-12 }
+
+local function tolerance(op, p, tensor, compare_as)
+    if not dtype.is_float(compare_as) then return 0 end
+    if type(op.tolerance) == "function" then return op.tolerance(p, tensor) end
+    return (op.tolerance or {})[compare_as] or TOLERANCE[compare_as]
+end
+
+local function slot(call, p, declared)
+    local tensor, axes = p.tensors[declared.name], {}
+    for axis, extent in ipairs(tensor.shape) do
+        local variable, offset = expr.as_offset(extent)
+        axes[axis] = {
+            label = tostring(declared.shape[axis]),
+            extent = extent,
+            defines = variable and variable.index or -1,
+            offset = offset or 0,
+        }
+    end
+    local first_stride = rawget(p, tensor.name .. "_stride0")
+    local compare_as = tensor.spec.compare_as or tensor.dtype
+    return {
+        name = tensor.name,
+        role = tensor.role,
+        dtype = tensor.dtype,
+        axes = axes,
+        strides = first_stride and first_stride.index or -1,
+        best_align = tensor.best_align,
+        may_alias = tensor.spec.may_alias,
+        compare_as = compare_as,
+        tolerance = tolerance(call.op, p, tensor, compare_as),
+    }
+end
+
+local function mean_log_bucket(call)
+    local sum, count = 0, 0
+    for _, dim in ipairs(call.dims) do
+        if dim.dynamic then
+            sum, count = sum + math.log(faces.bucket(dim, call.values[dim[1]]) --[[@as integer]], 2), count + 1
+        end
+    end
+    return sum / math.max(count, 1)
+end
+
+---@param call Call
+---@return table
+return function(call)
+    local p, slots = faces.view(call), {}
+    for _, tensor in ipairs(call.tensors) do
+        if tensor.present then slots[#slots + 1] = slot(call, p, tensor) end
+    end
+    return {
+        op = call.name,
+        problem = faces.spell(call, faces.actual, true),
+        key = faces.spell(call, faces.bucket),
+        family = faces.spell(call, function() return nil end),
+        ragged = faces.spell(call, faces.ragged, true),
+        config = call.texts.config,
+        scale = mean_log_bucket(call),
+        sized = call.sized,
+        cold = call.op.cost.cold,
+        space_version = call.op.space.version,
+        variables = (faces.variables(call)),
+        tensors = slots,
+    }
+end

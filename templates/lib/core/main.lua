@@ -1,0 +1,72 @@
+-- The verbs that C calls, one for each function in generator/generator.h. Each takes one table and
+-- returns one, and keeps nothing: a request carries its whole problem.
+local Plan = require "lib.core.plan"
+local bind = require "lib.core.bind"
+local complete_target = require "lib.core.target"
+local contract = require "lib.core.contract"
+local cuda = require "lib.template"
+local describe = require "lib.core.describe"
+local emit = require "lib.core.emit"
+local faces = require "lib.core.call"
+local space = require "lib.core.space"
+
+local MAX_RULES = 48
+
+local verbs = {}
+
+function verbs.bind(request) return contract(bind(request)) end
+
+function verbs.describe(request) return request.problem and describe.op(bind(request)) or describe.all() end
+
+function verbs.configs(request)
+    return { configs = space.rank(bind(request), complete_target(request.target), request.config) }
+end
+
+---Makes the verb for a kind of program.
+---@param write fun(call: Call, plan: Plan, request: table)
+---@param writes_inputs boolean?
+local function program(write, writes_inputs)
+    return function(request)
+        local call = bind(request)
+        local plan = Plan.new(call, complete_target(request.target), writes_inputs)
+        write(call, plan, request)
+        return emit(call, plan)
+    end
+end
+
+verbs.plan = program(function(call, plan, request)
+    call.op.plan(plan, plan.p, space.read(call, plan.p, request.config))
+end)
+
+verbs.reference = program(function(call, plan) call.op.reference(plan, plan.p) end)
+
+verbs.sample = program(function(call, plan) call.op.sample(plan, plan.p) end, true)
+
+verbs.validate = program(function(call, plan)
+    if not call.op.validate then return end
+    plan:buffer("verdicts", "u64", MAX_RULES)
+    plan:fill("verdicts", 0xff)
+    call.op.validate(plan, plan.p)
+end)
+
+local TALLY = cuda [[
+    const u64 count = ${count};
+    if (count) atomic_add(total, count);
+]]
+
+verbs.tally = program(function(call, plan)
+    local tally = call.op.cost.tally
+    plan:buffer("total", "u64", 1)
+    plan:fill("total", 0)
+    if tally then plan:loop { name = "tally", over = tally.over, body = TALLY(tally) } end
+end)
+
+function verbs.cost(request)
+    local call, target = bind(request), complete_target(request.target)
+    local work = call.op.cost.work(faces.view(call, target, faces.actual), request.tally)
+    local rate = target.flops_per_cycle[work.unit or "f32"] * target.multiprocessors * target.hertz
+    local seconds = math.max(work.flops / rate, work.bytes / target.bytes_per_second)
+    return { flops = work.flops, bytes = work.bytes, seconds = seconds }
+end
+
+return verbs

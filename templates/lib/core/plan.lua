@@ -1,0 +1,244 @@
+-- What an op's `plan`, `reference`, `sample` and `validate` write to: a list of steps.
+--
+-- A kernel declares no parameters. It receives whichever of the call's tensors, dynamic dimensions,
+-- strides and scalars, and of the plan's buffers, arguments and tensor maps, its body names.
+local cuda = require "lib.template"
+local dtype = require "lib.dtype"
+local expr = require "lib.expr"
+local faces = require "lib.core.call"
+
+---@class Parameter One that kernels may name; but for its first two fields, C's `struct parameter`.
+---@field name string
+---@field type string in CUDA
+---@field kind "pointer"|"integer"|"real"|"tensor_map"
+---@field tensor Tensor?
+---@field slot integer?
+---@field offset Int?
+---@field value Int?
+---@field bytes Int? of a pointer's memory, if it is packed
+---@field dtype string? of its elements
+
+---@class Kernel
+---@field name string
+---@field grid Int|Int[] blocks; with none, the kernel is skipped
+---@field block integer|integer[] threads
+---@field cluster integer|integer[]|nil blocks
+---@field shared Int? bytes, at shared_memory()
+---@field resident integer? blocks that must fit on a multiprocessor, which caps registers
+---@field body Text
+---@field loop boolean?
+
+---@class Plan
+---@field p Problem
+---@field parameters Parameter[] also by name
+---@field includes {ptx: Text, plain: Text}[]
+---@field steps table[]
+---@field rules table[]
+---@field workspace Int
+local Plan = {}
+Plan.__index = Plan
+
+local BUFFER_ALIGN = 256
+local LOOP_THREADS, LOOP_BLOCKS = 256, 1 << 16
+
+local function declare(plan, parameter)
+    if plan.parameters[parameter.name] then error(("'%s' is declared twice"):format(parameter.name), 3) end
+    table.insert(plan.parameters, parameter)
+    plan.parameters[parameter.name] = parameter
+end
+
+local function memory(plan, name)
+    local parameter = plan.parameters[name]
+    if parameter and parameter.kind == "pointer" and parameter.slot then return parameter end
+    error(("there is no tensor or buffer '%s'"):format(name), 3)
+end
+
+---@param call Call
+---@param target Target
+---@param writes_inputs boolean?
+---@return Plan
+function Plan.new(call, target, writes_inputs)
+    local p = faces.view(call, target)
+    local plan = setmetatable({ p = p, parameters = {}, includes = {}, steps = {}, rules = {}, workspace = 0 }, Plan)
+    local slots = 0
+    for _, declared in ipairs(call.tensors) do
+        local tensor = p.tensors[declared.name]
+        local constant = tensor.role == "in" and not writes_inputs
+        declare(plan, {
+            name = tensor.name, kind = "pointer", tensor = tensor, dtype = tensor.dtype,
+            type = (constant and "const " or "") .. tensor.dtype .. "*",
+            slot = tensor.present and slots or nil, offset = 0,
+            bytes = not tensor.spec.strided and expr.product(tensor.shape) * tensor.size or nil,
+        })
+        slots = slots + (tensor.present and 1 or 0)
+    end
+    for _, variable in ipairs((faces.variables(call))) do
+        local real = variable.kind == "real"
+        if variable.name ~= "align" then
+            declare(plan, {
+                name = variable.name, kind = real and "real" or "integer", type = real and "f64" or "i64",
+                value = variable.symbol,
+            })
+        end
+    end
+    return plan
+end
+
+---Adds code above the kernels, once. A new primitive gives its two bodies: `{ ptx = , plain = }`.
+---@param code Text|{ptx: Text, plain: Text}
+function Plan:include(code)
+    local bodies = type(code) == "table" and rawget(code, "ptx") and code or { ptx = code, plain = code }
+    for _, earlier in ipairs(self.includes) do
+        if earlier.ptx == bodies.ptx then return end
+    end
+    table.insert(self.includes, bodies)
+end
+
+---Sets aside workspace, which arrives as garbage. `count` must not shrink as a dimension grows.
+---@param name string
+---@param element string a dtype
+---@param count Int
+function Plan:buffer(name, element, count)
+    local bytes = count * (dtype.size[element] or error(("'%s' is not a dtype"):format(element), 2))
+    declare(self, {
+        name = name, kind = "pointer", type = element .. "*", dtype = element,
+        slot = -1, offset = self.workspace, bytes = bytes,
+    })
+    self.workspace = self.workspace + expr.round_up(bytes, BUFFER_ALIGN)
+end
+
+---Passes an integer at launch, so that the source does not depend on it.
+---@param name string
+---@param value Int
+function Plan:argument(name, value) declare(self, { name = name, kind = "integer", type = "i64", value = value }) end
+
+---@class TensorMapSpec Each list runs from the outermost dimension to the innermost.
+---@field of string a tensor or a buffer
+---@field shape Int[]
+---@field strides Int[]? in elements; packed unless given
+---@field box integer[]
+---@field swizzle 0|32|64|128|nil
+
+---Passes a TMA descriptor, encoded at each launch.
+---@param name string
+---@param spec TensorMapSpec
+function Plan:tensor_map(name, spec)
+    local base = memory(self, spec.of)
+    local strides = spec.strides or faces.packed_strides(spec.shape)
+    local map = {
+        name = name, kind = "tensor_map", type = "const __grid_constant__ TensorMap",
+        slot = base.slot, offset = base.offset, dtype = base.dtype, swizzle = spec.swizzle or 0,
+        shape = {}, byte_strides = {}, box = {},
+    }
+    for axis = #spec.shape, 1, -1 do
+        table.insert(map.shape, spec.shape[axis])
+        table.insert(map.byte_strides, strides[axis] * dtype.size[base.dtype])
+        table.insert(map.box, spec.box[axis])
+    end
+    declare(self, map)
+end
+
+---Sets every byte of a buffer or a packed tensor.
+---@param name string
+---@param byte integer
+function Plan:fill(name, byte)
+    local target = memory(self, name)
+    local bytes = target.bytes or error(("%s is strided, so a loop must fill it"):format(name), 2)
+    table.insert(self.steps, { kind = "fill", slot = target.slot, offset = target.offset, bytes = bytes, byte = byte })
+end
+
+local function xyz(size)
+    if type(size) ~= "table" or expr.is_symbolic(size) then size = { size } end
+    return { size[1] or 1, size[2] or 1, size[3] or 1 }
+end
+
+---@param kernel Kernel
+function Plan:kernel(kernel)
+    for _, field in ipairs { "name", "grid", "block", "body" } do
+        if not kernel[field] then error(("the kernel has no `%s`"):format(field), 2) end
+    end
+    if xyz(kernel.cluster)[1] * xyz(kernel.cluster)[2] * xyz(kernel.cluster)[3] > 1 and self.p.target.arch < 90 then
+        error("clusters need sm_90 or later", 2)
+    end
+    table.insert(self.steps, {
+        kind = "launch", name = kernel.name, body = kernel.body, resident = kernel.resident, loop = kernel.loop,
+        grid = xyz(kernel.grid), block = xyz(kernel.block), cluster = xyz(kernel.cluster), shared = kernel.shared or 0,
+    })
+end
+
+local LOOP = cuda [[
+    const i64 first = i64(blockIdx.x) * blockDim.x + threadIdx.x, step = i64(gridDim.x) * blockDim.x;
+    for (i64 position = first; position < ${count}; position += step) {
+        ${indices}
+        ${body}
+    }
+]]
+
+---Runs `body` for every combination of indices, in parallel. There a tensor is called with its
+---indices, `input(n, i)`, and `position` counts the combinations in row-major order.
+---@param loop {name: string, over: string[], body: Text} `over` is like `{ "m < M", "o < Co" }`
+function Plan:loop(loop)
+    local function value(name) return rawget(self.p, name) or (self.parameters[name] or {}).value end
+    local function symbol(name) -- the source names an argument, and does not spell out its value
+        return self.parameters[name] and expr.variable(name) or rawget(self.p, name)
+    end
+    local indices, extents, inner = {}, {}, "1"
+    for axis = #loop.over, 1, -1 do
+        local index, text = loop.over[axis]:match "^%s*([%w_]+)%s*<%s*(.+)$"
+        if not index then error(('expected "index < extent", not %q'):format(loop.over[axis]), 2) end
+        local bound = expr.cuda(expr.parse(text, symbol)[1])
+        local quotient = axis == #loop.over and "position" or ("position / (%s)"):format(inner)
+        extents[axis] = expr.parse(text, value)[1]
+        indices[axis] = ("const i64 %s = %s%s;"):format(index, quotient, axis > 1 and " % " .. bound or "")
+        inner = axis == #loop.over and ("i64(%s)"):format(bound) or inner .. " * " .. bound
+    end
+    self:kernel {
+        name = loop.name,
+        grid = expr.min(expr.ceil_div(expr.product(extents), LOOP_THREADS), LOOP_BLOCKS),
+        block = LOOP_THREADS,
+        loop = true,
+        body = LOOP { count = inner, indices = indices, body = loop.body },
+    }
+end
+
+local function indices_of(tensor, rank)
+    local over, names = {}, {}
+    for axis = 1, rank do
+        names[axis] = "i" .. axis - 1
+        over[axis] = ("%s < %s"):format(names[axis], tostring(tensor.shape[axis]))
+    end
+    return over, table.concat(names, ", ")
+end
+
+---For `sample`: fills a tensor, if it is present, with uniform noise from `low` to `high`.
+---@param name string
+---@param low number
+---@param high number
+function Plan:noise(name, low, high)
+    local tensor = self.p.tensors[name]
+    if not tensor.present then return end
+    local over, indices = indices_of(tensor, #tensor.shape)
+    self:loop {
+        name = "sample_" .. name,
+        over = over,
+        body = cuda "${name}(${indices}) = ${dtype}(${low} + ${width} * uniform(${seed}, position));" {
+            name = name, indices = indices, dtype = tensor.dtype, low = low, width = high - low,
+            seed = self.parameters[name].slot + 1,
+        },
+    }
+end
+
+---For `validate`: reports the first position at which the condition `broken` holds.
+---@param rule {tensor: string, over: string[], broken: Text, complaint: string} `over` its first dimensions
+function Plan:rule(rule)
+    self:loop {
+        name = ("validate_%s_%d"):format(rule.tensor, #self.rules),
+        over = rule.over,
+        body = cuda "if (${broken}) atomic_min(&verdicts[${rule}], u64(position));" {
+            broken = rule.broken, rule = #self.rules,
+        },
+    }
+    table.insert(self.rules, { slot = memory(self, rule.tensor).slot, rank = #rule.over, complaint = rule.complaint })
+end
+
+return Plan

@@ -1,0 +1,42 @@
+-- The primitives through which kernels reach the hardware. Each has a PTX body for the GPU and a
+-- plain one for the simulator (lib/host/), and is emitted only where a kernel names it.
+local cuda = require "lib.template"
+
+---@class Primitive
+---@field names string the identifiers that it defines, separated by spaces
+---@field both Text? where one body serves both
+---@field ptx Text?
+---@field plain Text?
+
+local device = {}
+
+---Each may use those before it.
+---@type Primitive[]
+local PRIMITIVES = {}
+for _, group in ipairs { "scalar", "sync", "memory", "mma" } do
+    for _, primitive in ipairs(require("lib.device." .. group)) do
+        PRIMITIVES[#PRIMITIVES + 1] = primitive
+    end
+end
+
+---The definitions that code with these identifiers needs, in order.
+---@param names table<string, true>
+---@param body "ptx"|"plain"
+---@return Text[]
+function device.needed(names, body)
+    local needed = {}
+    for i = #PRIMITIVES, 1, -1 do
+        local primitive, wanted = PRIMITIVES[i], false
+        for name in primitive.names:gmatch "%S+" do
+            wanted = wanted or names[name]
+        end
+        local text = wanted and (primitive[body] or primitive.both)
+        if text then
+            table.insert(needed, 1, text)
+            cuda.identifiers(text, names)
+        end
+    end
+    return needed
+end
+
+return device

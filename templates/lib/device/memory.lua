@@ -1,0 +1,87 @@
+-- Shared memory, vector accesses and asynchronous copies.
+local cuda = require "lib.template"
+
+---@type Primitive[]
+return {
+    {
+        names = "shared_memory",
+        ptx = cuda [[
+            __device__ __forceinline__ char* shared_memory() {
+                extern __shared__ __align__(128) char shared_bytes[];
+                return shared_bytes;
+            }
+        ]],
+        plain = cuda [[ inline char* shared_memory() { return sim::shared_memory(); } ]],
+    },
+    {
+        names = "shared_address",
+        ptx = cuda [[
+            __device__ __forceinline__ u32 shared_address(const void* p) { return u32(__cvta_generic_to_shared(p)); }
+        ]],
+    },
+    {
+        names = "Vector",
+        both = cuda [[
+            // Elements that move as one aligned access of up to 16 bytes.
+            template <class T, int count> struct alignas(sizeof(T) * count) Vector {
+                static_assert(sizeof(T) * count <= 16);
+                T items[count];
+                __device__ __forceinline__ T& operator[](int i) { return items[i]; }
+                __device__ __forceinline__ const T& operator[](int i) const { return items[i]; }
+            };
+        ]],
+    },
+    {
+        names = "load store",
+        ptx = cuda [[
+            template <class T> __device__ __forceinline__ T load(const void* from) { return *(const T*)from; }
+            template <class T> __device__ __forceinline__ void store(void* to, const T& value) { *(T*)to = value; }
+        ]],
+        plain = cuda [[
+            template <class T> T load(const void* from) {
+                T value{};
+                if (sim::check_access("load", from, alignof(T))) memcpy(&value, from, sizeof value);
+                return value;
+            }
+            template <class T> void store(void* to, const T& value) {
+                if (sim::check_access("store", to, alignof(T))) memcpy(to, &value, sizeof value);
+            }
+        ]],
+    },
+    {
+        names = "copy_async copy_commit copy_wait",
+        ptx = cuda [[
+            // Starts a copy of 4, 8 or 16 bytes from global to shared memory. Unless `real`, it writes
+            // zeros and does not touch `from`.
+            template <int bytes> __device__ __forceinline__ void copy_async(void* to, const void* from, bool real) {
+                if constexpr (bytes == 16)
+                    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
+                                 :: "r"(shared_address(to)), "l"(from), "r"(real ? 16 : 0) : "memory");
+                else
+                    asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;"
+                                 :: "r"(shared_address(to)), "l"(from), "n"(bytes), "r"(real ? bytes : 0) : "memory");
+            }
+            // Closes this thread's current group of copies.
+            __device__ __forceinline__ void copy_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+            // Waits until at most `pending` of this thread's groups are still in flight.
+            template <int pending> __device__ __forceinline__ void copy_wait() {
+                asm volatile("cp.async.wait_group %0;" :: "n"(pending) : "memory");
+            }
+        ]],
+        plain = cuda [[
+            template <int bytes> void copy_async(void* to, const void* from, bool real) {
+                static_assert(bytes == 4 || bytes == 8 || bytes == 16);
+                sim::check_shared("copy_async", to, bytes);
+                if (real) sim::check_access("copy_async", from, bytes);
+                sim::start_copy(to, real ? from : nullptr, bytes);
+            }
+            inline void copy_commit() { sim::commit_copies(); }
+            template <int pending> void copy_wait() { sim::land_copies(pending); }
+        ]],
+    },
+    {
+        names = "TensorMap",
+        ptx = cuda [[ struct alignas(64) TensorMap { u64 opaque[16]; }; ]],
+        plain = cuda [[ using TensorMap = sim::TensorMap; ]],
+    },
+}

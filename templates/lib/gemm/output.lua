@@ -1,0 +1,87 @@
+-- The end of a matrix product: its sums go through an epilogue into the output, either at once or,
+-- with split-K, by way of the workspace and a second kernel that adds the parts in a fixed order.
+local cuda = require "lib.template"
+local expr = require "lib.expr"
+
+local STORE_RUN = cuda [[
+    // Rounds and stores those of `values` that fall within a row of `columns`, `width` at a time.
+    template <u32 width, class Element, u32 count>
+    __device__ __forceinline__ void store_run(Element* row, u32 column, u32 columns, const f32 (&values)[count]) {
+        constexpr u32 step = width < count ? width : count;
+        #pragma unroll
+        for (u32 i = 0; i < count; i += step) {
+            Vector<Element, step> rounded;
+            #pragma unroll
+            for (u32 j = 0; j < step; j++) rounded[j] = Element(values[i + j]);
+            if (column + i < columns) store(row + column + i, rounded);
+        }
+    }
+]]
+
+local FINISH_RUN = cuda [[
+    #pragma unroll
+    for (u32 i = 0; i < sizeof values / sizeof(f32); i++) {
+        const u32 column = min(first_column + i, ${columns} - 1u);
+        f32& value = values[i];
+        ${epilogue}
+    }
+    store_run<${width}>(${output} + row * ${output}_stride0, first_column, ${columns}, values);
+]]
+
+local WRITE_RUN = cuda [[
+    if (split_k > 1) {
+        store_run<${partial_width}>(partial + (split * ${rows} + row) * ${columns}, first_column, ${columns}, values);
+    } else {
+        ${finish_run}
+    }
+]]
+
+local FINISH_KERNEL = cuda [[
+    constexpr u32 width = ${partial_width}, runs = ${columns} / width;
+    const i64 position = i64(blockIdx.x) * blockDim.x + threadIdx.x, row = position / runs;
+    const u32 first_column = position % runs * width;
+    if (row >= ${rows}) return;
+    f32 values[width] = {};
+    for (i64 split = 0; split < split_k; split++) {
+        const auto part = load<Vector<f32, width>>(partial + (split * ${rows} + row) * ${columns} + first_column);
+        #pragma unroll
+        for (u32 i = 0; i < width; i++) values[i] += part[i];
+    }
+    ${finish_run}
+]]
+
+local FINISH_THREADS = 256
+
+---@class OutputSpec
+---@field name string of the finishing kernel
+---@field output string a strided tensor of [rows, columns]
+---@field rows string a dimension
+---@field columns string an exact dimension
+---@field split_k integer which the kernels get as an argument, so that one binary serves all
+---@field epilogue Text changes `value`, the f32 sum at `row` and `column`
+
+---Declares `split_k` and its workspace.
+---@param plan Plan
+---@param spec OutputSpec
+---@return Code write disposes of `values`, part `split` of the sums at `row` from `first_column` on
+---@return fun() finish adds the finishing kernel to the plan
+return function(plan, spec)
+    local rows, columns, tensor = plan.p[spec.rows], plan.p[spec.columns], plan.p.tensors[spec.output]
+    local holes = {
+        output = spec.output, rows = spec.rows, columns = spec.columns, epilogue = spec.epilogue,
+        width = tensor.align // tensor.size, partial_width = math.min(4, columns & -columns),
+    }
+    holes.finish_run = FINISH_RUN(holes)
+    local split_sums = spec.split_k > 1 and rows * columns or 0
+    plan:include(STORE_RUN)
+    plan:argument("split_k", spec.split_k)
+    plan:buffer("partial", "f32", split_sums * spec.split_k)
+    return WRITE_RUN(holes), function()
+        plan:kernel {
+            name = spec.name,
+            grid = expr.ceil_div(split_sums // holes.partial_width, FINISH_THREADS),
+            block = FINISH_THREADS,
+            body = FINISH_KERNEL(holes),
+        }
+    end
+end

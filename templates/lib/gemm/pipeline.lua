@@ -1,0 +1,45 @@
+-- The main loop of a matrix product on cp.async, for any WarpTile.
+local cuda = require "lib.template"
+
+return cuda [[
+    // Adds `tiles` tiles of K to `sums`. Copies run `stages` tiles ahead of the products, through a ring
+    // in shared memory, and operands reach registers one step ahead.
+    //
+    // `fill(offset, tile)` starts the copies of a tile into the stage at that offset. It is also called
+    // for tiles past the end, so that the loop has no branch, and must not read global memory for them.
+    // `a` and `b` point to this warp's rows in the first stage. On return the ring is free.
+    template <u32 stages, u32 stage_bytes, class Sums, class Fill>
+    __device__ __forceinline__ void pipeline(Sums& sums, const char* a, const char* b, u32 tiles, Fill fill) {
+        static_assert(stages >= 2 && Sums::steps % 2 == 0);
+        #pragma unroll 1
+        for (u32 tile = 0; tile < stages; tile++) {
+            fill(tile * stage_bytes, tile);
+            copy_commit();
+        }
+        copy_wait<stages - 1>();
+        sync_block();
+
+        typename Sums::Operands operands[2];
+        Sums::read(operands[0], a, b, 0);
+        u32 stage = 0;
+        #pragma unroll 1
+        for (u32 tile = 0; tile < tiles; tile++) {
+            #pragma unroll
+            for (u32 step = 1; step < Sums::steps; step++) {
+                Sums::read(operands[step % 2], a + stage, b + stage, step);
+                sums.multiply(operands[1 - step % 2]);
+            }
+            // Past this barrier the next tile has landed, and nobody will read this one again.
+            copy_wait<stages - 2>();
+            sync_block();
+            const u32 spent = stage;
+            stage = stage == (stages - 1) * stage_bytes ? 0 : stage + stage_bytes;
+            Sums::read(operands[0], a + stage, b + stage, 0);
+            fill(spent, tile + stages);
+            copy_commit();
+            sums.multiply(operands[1]);
+        }
+        copy_wait<0>();
+        sync_block();
+    }
+]]

@@ -1,0 +1,154 @@
+-- CUDA with named holes, which remembers the Lua file and line that each of its lines came from.
+--
+--     local cuda = require "lib.template"
+--     local scale = cuda [[ x *= ${factor}; ]]
+--     local code = scale { factor = 2 }
+--
+-- A hole, ${name} or ${name.field}, takes a number, a boolean, a string, other code, or a list of
+-- these, one to a line. Lines after the first get the indentation of the hole's line.
+local host = require "host"
+
+---@class Line
+---@field text string
+---@field file string?
+---@field number integer?
+
+---@class Code
+---@field lines Line[]
+---@field open boolean? its holes are still to be filled
+---@overload fun(values: table): Code
+local Code = {}
+
+---@alias Text string|number|boolean|Code|Text[]
+
+local template = {}
+
+local function split(text, file, first)
+    local lines = {}
+    for line in (text .. "\n"):gmatch "(.-)\n" do
+        lines[#lines + 1] = { text = line, file = file, number = first and first + #lines }
+    end
+    return lines
+end
+
+local function dedent(lines)
+    if not lines[#lines].text:find "%S" then table.remove(lines) end
+    local margin = math.maxinteger
+    for _, line in ipairs(lines) do
+        margin = math.min(margin, line.text:find "%S" or margin)
+    end
+    for _, line in ipairs(lines) do
+        line.text = line.text:sub(margin):match "^.*%S" or ""
+    end
+    return lines
+end
+
+local function fail(line, format, ...)
+    error(("%s:%s: " .. format):format(line.file or "a template", line.number or "?", ...), 0)
+end
+
+---@param value Text
+---@return Line[]?
+local function lines_of(value)
+    if type(value) == "string" then return split(value) end
+    if math.type(value) == "float" then
+        return split((("%.17g"):format(value):gsub("^%-?%d+$", "%0.0")))
+    end
+    if type(value) == "number" or type(value) == "boolean" then return split(tostring(value)) end
+    if getmetatable(value) == Code then return (value.open and value {} or value).lines end
+    if type(value) ~= "table" or getmetatable(value) then return nil end
+    local lines = {}
+    for _, item in ipairs(value) do
+        local more = lines_of(item)
+        if not more then return nil end
+        table.move(more, 1, #more, #lines + 1, lines)
+    end
+    return lines
+end
+
+local function look_up(values, path, line)
+    local value = values
+    for name in path:gmatch "[^.]+" do
+        if type(value) == "table" then value = rawget(value, tonumber(name) or name) else value = nil end
+        if value == nil then fail(line, "nothing fills the hole ${%s}", path) end
+    end
+    local lines = lines_of(value)
+    if lines then return lines end
+    if type(value) == "table" and rawget(value, "op") then
+        fail(line, "${%s} is known only at launch; name it in the kernel, with no hole", path)
+    end
+    fail(line, "${%s} is a %s, which is not text", path, type(value))
+end
+
+local function fill(line, values, out)
+    local indent, rest = line.text:match "^%s*", 1
+    local current = { text = "", file = line.file, number = line.number }
+    for from, path, to in line.text:gmatch "()%${(.-)}()" do
+        current.text = current.text .. line.text:sub(rest, from - 1)
+        rest = to
+        for i, part in ipairs(look_up(values, path, line)) do
+            if i > 1 then
+                out[#out + 1] = current
+                current = { text = indent }
+            end
+            if part.file and (i > 1 or not current.text:find "%S") then
+                current.file, current.number = part.file, part.number
+            end
+            current.text = current.text .. part.text
+        end
+    end
+    current.text = current.text .. line.text:sub(rest)
+    if current.text:find "%S" or rest == 1 then out[#out + 1] = current end
+end
+
+function Code.__call(code, values)
+    local lines = {}
+    for _, line in ipairs(code.lines) do
+        fill(line, values, lines)
+    end
+    return setmetatable({ lines = lines }, Code)
+end
+
+---Flattens text into source, with `#line` wherever it takes up another place in a Lua file.
+---@param text Text
+---@return string
+function template.render(text)
+    local out, file, number, continued = {}, nil, 0, false
+    for _, line in ipairs(lines_of(text) or error("expected text or code", 2)) do
+        local trimmed = line.text:match "^.*%S" or ""
+        if line.file and (line.file ~= file or line.number ~= number) and not continued then
+            file, number = line.file, line.number
+            out[#out + 1] = ("#line %d %q"):format(number, file)
+        end
+        out[#out + 1], number, continued = trimmed, number + 1, trimmed:sub(-1) == "\\"
+    end
+    return table.concat(out, "\n") .. "\n"
+end
+
+---The set of identifiers in text, outside its comments and strings and other than members.
+---@param text Text
+---@param names table<string, true>? a set to add to
+---@return table<string, true>
+function template.identifiers(text, names)
+    names = names or {}
+    for _, line in ipairs(lines_of(text) or error("expected text or code", 2)) do
+        local code = line.text:gsub('".-"', ""):gsub("//.*", ""):gsub("([%w_)%]])%.[%a_][%w_]*", "%1")
+        for name in code:gmatch "[%a_][%w_]*" do
+            names[name] = true
+        end
+    end
+    return names
+end
+
+---@param text string a long string, written in the caller's file
+---@return Code
+local function new(text)
+    local file = host.caller(3)
+    local source = file and host.source(file)
+    local at = source and source:find(text, 1, true)
+    local first = source and at and select(2, source:sub(1, at - 1):gsub("\n", "")) + 1
+    return setmetatable({ lines = dedent(split(text, first and file, first)), open = true }, Code)
+end
+
+---@overload fun(text: string): Code
+return setmetatable(template, { __call = function(_, text) return (new(text)) end })
