@@ -1,0 +1,119 @@
+#include "runtime/context.h"
+
+#include "runtime/loader.h"
+#include "runtime/options.h"
+#include "runtime/plan.h"
+#include "runtime/solver.h"
+#include "runtime/store.h"
+
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+const char *kiln_version(void) { return KILN_VERSION; }
+
+kiln_status kiln_context_create(const kiln_options *options, kiln_context **context) {
+    if (!context) return KILN_BAD_INPUT("kiln_context_create: `context` is NULL");
+    *context = NULL;
+    kiln_context *made = calloc(1, sizeof *made);
+    if (!made) return KILN_NO_MEMORY();
+    pthread_mutex_init(&made->lock, NULL);
+    pthread_mutex_init(&made->tuning, NULL);
+    kiln_status status = kiln_options_settle(options, &made->arena, &made->options, &made->choice);
+    if (!status) status = kiln_generator_open(made->options.op_path, &made->generator);
+    if (!status) status = kiln_store_create(made, &made->store);
+    if (status)
+        kiln_context_destroy(made);
+    else
+        *context = made;
+    return status;
+}
+
+static void close_device(struct device *device) {
+    bool switched = false;
+    bool reachable = device->ops->enter(device, &switched) == KILN_OK;
+    kiln_solutions_free(device);
+    kiln_modules_free(device, reachable);
+    if (switched) device->ops->leave(device);
+    device->ops->close(device);
+}
+
+void kiln_context_destroy(kiln_context *context) {
+    if (!context) return;
+    kiln_cached_plans_free(context);
+    while (context->devices) {
+        struct device *device = context->devices;
+        context->devices = device->next;
+        close_device(device);
+    }
+    kiln_store_destroy(context->store);
+    kiln_generator_close(context->generator);
+    pthread_mutex_destroy(&context->tuning);
+    pthread_mutex_destroy(&context->lock);
+    kiln_arena_free(&context->arena);
+    free(context);
+}
+
+kiln_status kiln_context_stats(kiln_context *context, kiln_stats *stats) {
+    if (!context || !stats || stats->size < sizeof *stats)
+        return KILN_BAD_INPUT("kiln_context_stats needs a context, and stats with their size set");
+    stats->compiled = context->compiled;
+    stats->timed = context->timed;
+    return KILN_OK;
+}
+
+void kiln_log(const kiln_context *context, kiln_log_level level, const char *format, ...) {
+    if (!context->options.log) return;
+    char message[KILN_MESSAGE_SIZE];
+    va_list args;
+    va_start(args, format);
+    vsnprintf(message, sizeof message, format, args);
+    va_end(args);
+    context->options.log(context->options.log_user, level, message);
+}
+
+kiln_status kiln_bind(const kiln_context *context, const char *problem, const kiln_arg *args,
+                      size_t count, unsigned flags, struct arena *arena, struct binding *binding) {
+    if (!context) return KILN_BAD_INPUT("the context is NULL");
+    if (context->options.deterministic) flags |= BIND_DETERMINISTIC;
+    return kiln_generate_binding(context->generator, problem, args, count, flags, arena, binding);
+}
+
+static struct device *find_device(kiln_context *context, uint64_t identity, struct device *fresh) {
+    pthread_mutex_lock(&context->lock);
+    struct device *device = context->devices;
+    while (device && device->identity != identity) device = device->next;
+    if (!device && fresh) {
+        fresh->context = context;
+        fresh->next = context->devices;
+        context->devices = device = fresh;
+    }
+    pthread_mutex_unlock(&context->lock);
+    return device;
+}
+
+kiln_status kiln_enter(kiln_context *context, kiln_stream stream, struct visit *visit) {
+    *visit = (struct visit){.stream = stream};
+    if (!context) return KILN_BAD_INPUT("the context is NULL");
+    struct cuda_place place = {0};
+    bool cuda = context->choice.kind == DEVICE_CUDA;
+    if (cuda) KILN_TRY(kiln_cuda_locate(context->choice.ordinal, stream, &place));
+    struct device *device = find_device(context, place.identity, NULL), *fresh = NULL;
+    if (!device) {
+        KILN_TRY(cuda ? kiln_cuda_open(&place, &fresh) : kiln_host_open(&context->choice, &fresh));
+        device = find_device(context, place.identity, fresh);
+        if (device != fresh) fresh->ops->close(fresh); /* another thread was quicker */
+    }
+    KILN_TRY(device->ops->enter(device, &visit->switched));
+    visit->device = device;
+    visit->capture_mode = device->ops->swap_capture_mode(0);
+    return KILN_OK;
+}
+
+kiln_status kiln_leave(struct visit *visit, kiln_status status) {
+    if (!visit->device) return status;
+    visit->device->ops->swap_capture_mode(visit->capture_mode);
+    if (visit->switched) visit->device->ops->leave(visit->device);
+    visit->device = NULL;
+    return status;
+}

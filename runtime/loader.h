@@ -1,0 +1,33 @@
+/* Makes programs runnable on a device. A source's binary comes from memory, from a database or from
+ * a compiler, in that order, and equal sources share one. */
+#ifndef KILN_RUNTIME_LOADER_H
+#define KILN_RUNTIME_LOADER_H
+
+#include "runtime/context.h"
+
+/* Generates one program and loads it for the life of the context. */
+kiln_status kiln_prepare(const struct visit *visit, const struct binding *binding,
+                         enum program_kind kind, const char *config, struct arena *arena,
+                         struct program *program);
+
+/* The plans of many configs, which compile on all cores while the first ones are in use. */
+struct batch;
+
+/* Unless `may_compile`, a config whose binary is not at hand fails to load, as unavailable.
+ * End the batch even if this fails. */
+kiln_status kiln_batch_start(const struct visit *visit, const struct binding *binding,
+                             const struct configs *configs, bool may_compile, struct batch **batch);
+
+/* Waits for one config's program, which lasts as long as the batch. */
+kiln_status kiln_batch_load(struct batch *batch, int index, const struct program **program);
+
+/* Keeps a loaded config's kernels beyond the batch, and stores their binary. */
+void kiln_batch_keep(struct batch *batch, int index);
+
+/* Unloads what was not kept, none of which may still be running. Takes NULL. */
+void kiln_batch_end(struct batch *batch);
+
+/* Forgets a device's modules, unloading them if the device could be entered. */
+void kiln_modules_free(struct device *device, bool unload);
+
+#endif

@@ -1,0 +1,14 @@
+/* From what the caller and the environment ask for, to what a context will do. */
+#ifndef KILN_RUNTIME_OPTIONS_H
+#define KILN_RUNTIME_OPTIONS_H
+
+#include "runtime/device.h"
+
+/* `given` may be NULL, or of another release's size. No string in `options` is NULL afterwards. */
+kiln_status kiln_options_settle(const kiln_options *given, struct arena *arena,
+                                kiln_options *options, struct device_choice *choice);
+
+kiln_status kiln_parse_mode(const char *text, kiln_mode *mode);
+const char *kiln_mode_name(kiln_mode mode);
+
+#endif

@@ -1,0 +1,118 @@
+#include "runtime/plan.h"
+
+#include "runtime/inspect.h"
+#include "runtime/loader.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+kiln_status kiln_infer(kiln_context *context, const char *problem, kiln_arg *args, size_t count) {
+    struct arena arena = {0};
+    struct binding binding;
+    struct frame frame;
+    kiln_status status =
+        kiln_bind(context, problem, args, count, BIND_IGNORE_OUTPUTS, &arena, &binding);
+    if (!status) kiln_frame_init(&binding, &frame);
+    for (int s = 0; !status && s < binding.slot_count; s++) {
+        for (size_t i = 0; i < count && binding.slots[s].role == ROLE_OUT; i++) {
+            if (strcmp(args[i].name, binding.slots[s].name) != 0) continue;
+            frame.data[s] = args[i].tensor.data;
+            args[i].tensor = kiln_frame_tensor(&binding, &frame, s);
+        }
+    }
+    kiln_arena_free(&arena);
+    return status;
+}
+
+/* Whether the caller gave data for any input, and so must have for all. */
+static bool has_inputs(const struct binding *binding, const kiln_arg *args, size_t count) {
+    for (size_t i = 0; i < count; i++)
+        for (int s = 0; s < binding->slot_count && args[i].tensor.data; s++)
+            if (binding->slots[s].role != ROLE_OUT && strcmp(args[i].name, binding->slots[s].name) == 0)
+                return true;
+    return false;
+}
+
+static kiln_status fill_plan(kiln_plan *plan, const struct visit *visit, const char *problem,
+                             const kiln_arg *args, size_t count, bool complete) {
+    const kiln_context *context = visit->device->context;
+    const struct binding *binding = &plan->binding;
+    KILN_TRY(kiln_bind(context, problem, args, count, 0, &plan->arena, &plan->binding));
+    plan->problem = kiln_arena_format(&plan->arena, "%s", problem);
+    if (!plan->problem) return KILN_NO_MEMORY();
+
+    struct frame frame;
+    bool given = complete || has_inputs(binding, args, count);
+    if (given) KILN_TRY(kiln_frame_match(binding, args, count, complete ? 0 : MATCH_NO_OUTPUTS, &frame));
+    if (context->options.validate)
+        KILN_TRY(kiln_prepare(visit, binding, PROGRAM_VALIDATE, NULL, &plan->arena, &plan->validator));
+    if (given) KILN_TRY(kiln_validate(visit, binding, &plan->validator, &frame));
+    return kiln_solve(visit, binding, given ? &frame : NULL, &plan->solution);
+}
+
+kiln_status kiln_plan_make(const struct visit *visit, const char *problem, const kiln_arg *args,
+                           size_t count, bool complete, kiln_plan **plan) {
+    kiln_plan *made = calloc(1, sizeof *made);
+    if (!made) return KILN_NO_MEMORY();
+    made->references = 1;
+    made->device = visit->device;
+    kiln_status status = fill_plan(made, visit, problem, args, count, complete);
+    if (status)
+        kiln_plan_destroy(made);
+    else
+        *plan = made;
+    return status;
+}
+
+kiln_status kiln_plan_create(kiln_context *context, const char *problem, const kiln_arg *args,
+                             size_t count, kiln_stream stream, kiln_plan **plan) {
+    if (!plan) return KILN_BAD_INPUT("kiln_plan_create: `plan` is NULL");
+    struct visit visit;
+    *plan = NULL;
+    KILN_TRY(kiln_enter(context, stream, &visit));
+    return kiln_leave(&visit, kiln_plan_make(&visit, problem, args, count, false, plan));
+}
+
+void kiln_plan_destroy(kiln_plan *plan) {
+    if (!plan || --plan->references > 0) return;
+    kiln_arena_free(&plan->arena);
+    free(plan);
+}
+
+kiln_status kiln_plan_workspace(const kiln_plan *plan, const kiln_arg *args, size_t count,
+                                size_t *bytes) {
+    if (!plan || !bytes) return KILN_BAD_INPUT("kiln_plan_workspace: a pointer is NULL");
+    struct frame frame;
+    if (count)
+        KILN_TRY(kiln_frame_match(&plan->binding, args, count, MATCH_NO_POINTERS | MATCH_NO_OUTPUTS,
+                                  &frame));
+    else
+        kiln_frame_init(&plan->binding, &frame);
+    return kiln_workspace_bytes(&plan->solution->program, &frame, bytes);
+}
+
+kiln_status kiln_launch(const kiln_plan *plan, const kiln_arg *args, size_t count, void *workspace,
+                        size_t bytes, kiln_stream stream) {
+    if (!plan) return KILN_BAD_INPUT("kiln_launch: the plan is NULL");
+    const struct program *program = &plan->solution->program;
+    struct device *device = plan->device;
+    struct frame frame;
+    size_t needed = 0;
+    KILN_TRY(kiln_frame_match(&plan->binding, args, count, 0, &frame));
+    KILN_TRY(kiln_workspace_bytes(program, &frame, &needed));
+    if (needed && (!workspace || bytes < needed))
+        return KILN_BAD_INPUT("%s: the workspace has %zu bytes, but these tensors need %zu",
+                              plan->binding.op, workspace ? bytes : 0, needed);
+    if (needed && (uintptr_t)workspace % KILN_WORKSPACE_ALIGN)
+        return KILN_BAD_INPUT("%s: the workspace is not aligned to %d bytes", plan->binding.op,
+                              KILN_WORKSPACE_ALIGN);
+    bool switched = false;
+    KILN_TRY(device->ops->enter(device, &switched));
+    kiln_status status = kiln_execute(device, program, &frame, workspace, stream);
+    if (switched) device->ops->leave(device);
+    return status;
+}
+
+kiln_origin kiln_plan_origin(const kiln_plan *plan) { return plan->solution->origin; }
+const char *kiln_plan_config(const kiln_plan *plan) { return plan->solution->config; }
+const char *kiln_plan_key(const kiln_plan *plan) { return plan->binding.key; }

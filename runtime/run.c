@@ -1,0 +1,89 @@
+/* kiln_run, and its cache of plans. A hit compares the problem string and matches the arguments,
+ * and so enters neither Lua nor SQLite. */
+#include "runtime/inspect.h"
+#include "runtime/plan.h"
+
+#include <string.h>
+
+#define XXH_INLINE_ALL
+#include <xxhash.h>
+
+/* A chain drops its least recently used plan beyond this. The plan's kernels stay loaded. */
+enum { MAX_CHAIN = 256 };
+
+static kiln_plan **chain_for(kiln_context *context, const char *problem) {
+    return &context->plans[XXH3_64bits(problem, strlen(problem)) % KILN_PLAN_CHAINS];
+}
+
+static bool serves(const kiln_plan *plan, const struct visit *visit, const char *problem,
+                   const kiln_arg *args, size_t count, struct frame *frame) {
+    return plan->device == visit->device && strcmp(plan->problem, problem) == 0 &&
+           kiln_frame_fits(&plan->binding, args, count, frame);
+}
+
+static kiln_plan *look_up(const struct visit *visit, const char *problem, const kiln_arg *args,
+                          size_t count, struct frame *frame) {
+    kiln_context *context = visit->device->context;
+    kiln_plan **chain = chain_for(context, problem), **link = chain;
+    pthread_mutex_lock(&context->lock);
+    while (*link && !serves(*link, visit, problem, args, count, frame)) link = &(*link)->next;
+    kiln_plan *plan = *link;
+    if (plan) {
+        *link = plan->next;
+        plan->next = *chain;
+        *chain = plan;
+        plan->references++;
+    }
+    pthread_mutex_unlock(&context->lock);
+    return plan;
+}
+
+static void release_chain(kiln_plan *plan) {
+    while (plan) {
+        kiln_plan *next = plan->next;
+        kiln_plan_destroy(plan);
+        plan = next;
+    }
+}
+
+static void remember(kiln_context *context, kiln_plan *plan) {
+    kiln_plan **link = chain_for(context, plan->problem);
+    plan->references++;
+    pthread_mutex_lock(&context->lock);
+    plan->next = *link;
+    *link = plan;
+    for (int i = 0; i < MAX_CHAIN && *link; i++) link = &(*link)->next;
+    kiln_plan *dropped = *link;
+    *link = NULL;
+    pthread_mutex_unlock(&context->lock);
+    release_chain(dropped);
+}
+
+void kiln_cached_plans_free(kiln_context *context) {
+    for (int i = 0; i < KILN_PLAN_CHAINS; i++) release_chain(context->plans[i]);
+}
+
+static kiln_status plan_and_run(const struct visit *visit, const char *problem, const kiln_arg *args,
+                                size_t count, kiln_plan **plan) {
+    struct frame frame;
+    *plan = look_up(visit, problem, args, count, &frame);
+    if (*plan) {
+        KILN_TRY(kiln_validate(visit, &(*plan)->binding, &(*plan)->validator, &frame));
+    } else {
+        KILN_TRY(kiln_plan_make(visit, problem, args, count, true, plan));
+        KILN_TRY(kiln_frame_match(&(*plan)->binding, args, count, 0, &frame));
+        if (!(*plan)->solution->provisional) remember(visit->device->context, *plan);
+    }
+    return kiln_run_program(visit, &(*plan)->solution->program, &frame, NULL, 0);
+}
+
+kiln_status kiln_run(kiln_context *context, const char *problem, const kiln_arg *args, size_t count,
+                     kiln_stream stream) {
+    if (!problem) return KILN_BAD_INPUT("the problem is NULL");
+    struct visit visit;
+    kiln_plan *plan = NULL;
+    KILN_TRY(kiln_enter(context, stream, &visit));
+    kiln_status status = plan_and_run(&visit, problem, args, count, &plan);
+    kiln_plan_destroy(plan);
+    return kiln_leave(&visit, status);
+}

@@ -1,0 +1,289 @@
+#include "runtime/workbench.h"
+
+#include "base/tensor.h"
+#include "runtime/inspect.h"
+#include "runtime/loader.h"
+
+#include <math.h>
+#include <stdlib.h>
+
+enum {
+    GUARD_BYTES = 4096,
+    GUARD = 0x5a,
+    FLOAT_POISON = 0xff,     /* a NaN in every float dtype */
+    INTEGER_POISON = 0xa5,   /* not -1, which is a common result */
+    WORKSPACE_POISON = 0x7f, /* huge, as a float and as an index */
+    WORST_ELEMENT = 8,       /* tolerances of the largest value, by which one element may be off */
+    MAX_LANES = 1 << 14
+};
+
+/* Device memory between two guard bands. */
+struct fenced {
+    char *block, *data;
+    size_t bytes;
+};
+
+struct output {
+    struct fenced own;
+    void *expected;
+    const void *initial; /* what an in-out tensor starts from */
+    struct binding comparison;
+    struct program compare;
+};
+
+/* What templates/lib/compare.lua writes for each lane. */
+struct difference {
+    double error2, norm2, worst, largest, misfits;
+};
+
+struct workbench {
+    const struct visit *visit;
+    const struct binding *binding;
+    struct frame frame;
+    struct fenced samples[KILN_MAX_TENSORS];
+    struct output outputs[KILN_MAX_TENSORS];
+    void *flush, *lanes;
+    struct difference host_lanes[MAX_LANES];
+    struct arena arena;
+};
+
+static kiln_status fill(const struct visit *visit, void *memory, int byte, size_t bytes) {
+    return bytes ? visit->device->ops->fill(memory, byte, bytes, visit->stream) : KILN_OK;
+}
+
+static kiln_status copy(const struct visit *visit, void *to, const void *from, size_t bytes) {
+    return bytes ? visit->device->ops->copy(to, from, bytes, visit->stream) : KILN_OK;
+}
+
+static kiln_status fence(const struct visit *visit, size_t bytes, size_t shift, struct fenced *out) {
+    KILN_TRY(kiln_acquire(visit, bytes + shift + 2 * (size_t)GUARD_BYTES, (void **)&out->block));
+    out->data = out->block + GUARD_BYTES + shift;
+    out->bytes = bytes;
+    return KILN_OK;
+}
+
+static kiln_status poison(const struct visit *visit, const struct fenced *memory, int byte) {
+    KILN_TRY(fill(visit, memory->data - GUARD_BYTES, GUARD, GUARD_BYTES));
+    KILN_TRY(fill(visit, memory->data, byte, memory->bytes));
+    return fill(visit, memory->data + memory->bytes, GUARD, GUARD_BYTES);
+}
+
+static kiln_status check_guards(const struct visit *visit, const struct fenced *memory,
+                                const char *name) {
+    unsigned char bands[2][GUARD_BYTES];
+    KILN_TRY(kiln_transfer(visit, bands[0], memory->data - GUARD_BYTES, GUARD_BYTES));
+    KILN_TRY(kiln_transfer(visit, bands[1], memory->data + memory->bytes, GUARD_BYTES));
+    for (int side = 0; side < 2; side++)
+        for (int i = 0; i < GUARD_BYTES; i++)
+            if (bands[side][i] != GUARD)
+                return KILN_FAIL(KILN_ERROR_MISMATCH, "it wrote %s %s",
+                                 side ? "past the end of" : "before the start of", name);
+    return KILN_OK;
+}
+
+/* Memory for a slot, aligned no better than the key promises. */
+static kiln_status fence_slot(struct workbench *bench, int s, struct fenced *out) {
+    kiln_tensor tensor = kiln_frame_tensor(bench->binding, &bench->frame, s);
+    size_t promised = (size_t)bench->binding->variables[0].min, size = kiln_dtype_size(tensor.dtype);
+    size_t shift = promised >= 16 ? 0 : promised > size ? promised : size;
+    KILN_TRY(fence(bench->visit, kiln_tensor_bytes(&tensor), shift, out));
+    bench->frame.data[s] = out->data;
+    return KILN_OK;
+}
+
+static kiln_status make_sample(struct workbench *bench) {
+    const struct binding *binding = bench->binding;
+    struct program sample;
+    kiln_frame_init(binding, &bench->frame);
+    for (int s = 0; s < binding->slot_count; s++) {
+        if (binding->slots[s].role == ROLE_OUT) continue;
+        KILN_TRY(fence_slot(bench, s, &bench->samples[s]));
+        KILN_TRY(poison(bench->visit, &bench->samples[s], 0));
+    }
+    KILN_TRY(kiln_prepare(bench->visit, binding, PROGRAM_SAMPLE, NULL, &bench->arena, &sample));
+    return kiln_run_program(bench->visit, &sample, &bench->frame, NULL, 0);
+}
+
+static kiln_status reset_outputs(struct workbench *bench) {
+    for (int s = 0; s < bench->binding->slot_count; s++) {
+        const struct slot *slot = &bench->binding->slots[s];
+        const struct output *output = &bench->outputs[s];
+        if (slot->role == ROLE_IN) continue;
+        KILN_TRY(poison(bench->visit, &output->own,
+                        kiln_dtype_is_float(slot->compare_as) ? FLOAT_POISON : INTEGER_POISON));
+        if (slot->role == ROLE_INOUT)
+            KILN_TRY(copy(bench->visit, output->own.data, output->initial, output->own.bytes));
+    }
+    return KILN_OK;
+}
+
+kiln_status kiln_workbench_open(const struct visit *visit, const struct binding *binding,
+                                const struct frame *given, struct workbench **bench) {
+    struct workbench *made = *bench = calloc(1, sizeof *made);
+    if (!made) return KILN_NO_MEMORY();
+    made->visit = visit;
+    made->binding = binding;
+    if (given)
+        made->frame = *given;
+    else
+        KILN_TRY(make_sample(made));
+    for (int s = 0; s < binding->slot_count; s++) {
+        made->outputs[s].initial = made->frame.data[s];
+        if (binding->slots[s].role != ROLE_IN) KILN_TRY(fence_slot(made, s, &made->outputs[s].own));
+    }
+    return reset_outputs(made);
+}
+
+void kiln_workbench_close(struct workbench *bench) {
+    if (!bench) return;
+    for (int s = 0; s < bench->binding->slot_count; s++) {
+        kiln_release(bench->visit, bench->samples[s].block);
+        kiln_release(bench->visit, bench->outputs[s].own.block);
+        kiln_release(bench->visit, bench->outputs[s].expected);
+    }
+    kiln_release(bench->visit, bench->flush);
+    kiln_release(bench->visit, bench->lanes);
+    kiln_arena_free(&bench->arena);
+    free(bench);
+}
+
+const struct frame *kiln_workbench_frame(const struct workbench *bench) { return &bench->frame; }
+
+/* ---- Checking -------------------------------------------------------------------------------- */
+
+static kiln_status run_fenced(struct workbench *bench, const struct program *program) {
+    const struct visit *visit = bench->visit;
+    struct fenced workspace = {0};
+    size_t bytes = 0;
+    KILN_TRY(kiln_workspace_bytes(program, &bench->frame, &bytes));
+    KILN_TRY(fence(visit, bytes, 0, &workspace));
+    kiln_status status = poison(visit, &workspace, WORKSPACE_POISON);
+    if (!status) status = reset_outputs(bench);
+    if (!status)
+        status = kiln_execute(visit->device, program, &bench->frame, workspace.data, visit->stream);
+    if (!status) status = check_guards(visit, &workspace, "the workspace");
+    for (int s = 0; !status && s < bench->binding->slot_count; s++)
+        if (bench->outputs[s].own.block)
+            status = check_guards(visit, &bench->outputs[s].own, bench->binding->slots[s].name);
+    kiln_release(visit, workspace.block);
+    return status;
+}
+
+static size_t lanes_for(size_t elements) {
+    return elements / 64 < MAX_LANES ? elements / 64 + 1 : MAX_LANES;
+}
+
+static kiln_status prepare_comparison(struct workbench *bench, kiln_dtype dtype,
+                                      struct output *output) {
+    size_t elements = output->own.bytes / kiln_dtype_size(dtype);
+    const char *problem = kiln_arena_format(&bench->arena, "lib.compare dtype=%s N=%zu L=%zu",
+                                            kiln_dtype_name(dtype), elements, lanes_for(elements));
+    if (!problem) return KILN_NO_MEMORY();
+    KILN_TRY(kiln_generate_binding(bench->visit->device->context->generator, problem, NULL, 0, 0,
+                                   &bench->arena, &output->comparison));
+    KILN_TRY(kiln_prepare(bench->visit, &output->comparison, PROGRAM_REFERENCE, NULL, &bench->arena,
+                          &output->compare));
+    if (!bench->lanes) KILN_TRY(kiln_acquire(bench->visit, sizeof bench->host_lanes, &bench->lanes));
+    return kiln_acquire(bench->visit, output->own.bytes, &output->expected);
+}
+
+kiln_status kiln_workbench_expect(struct workbench *bench, const struct program *program) {
+    struct program reference;
+    if (!program)
+        KILN_TRY(kiln_prepare(bench->visit, bench->binding, PROGRAM_REFERENCE, NULL, &bench->arena,
+                              &reference));
+    KILN_TRY(run_fenced(bench, program ? program : &reference));
+    for (int s = 0; s < bench->binding->slot_count; s++) {
+        struct output *output = &bench->outputs[s];
+        if (!output->own.bytes) continue;
+        if (!output->expected)
+            KILN_TRY(prepare_comparison(bench, bench->binding->slots[s].compare_as, output));
+        KILN_TRY(copy(bench->visit, output->expected, output->own.data, output->own.bytes));
+    }
+    return KILN_OK;
+}
+
+static kiln_status compare(struct workbench *bench, const struct output *output,
+                           struct difference *total) {
+    struct frame frame;
+    kiln_frame_init(&output->comparison, &frame);
+    frame.data[0] = output->own.data;
+    frame.data[1] = output->expected;
+    frame.data[2] = bench->lanes;
+    size_t lanes = (size_t)kiln_frame_tensor(&output->comparison, &frame, 2).shape[0];
+    KILN_TRY(kiln_run_program(bench->visit, &output->compare, &frame, NULL, 0));
+    KILN_TRY(kiln_transfer(bench->visit, bench->host_lanes, bench->lanes, lanes * sizeof *total));
+    for (const struct difference *lane = bench->host_lanes; lane < bench->host_lanes + lanes; lane++) {
+        total->error2 += lane->error2;
+        total->norm2 += lane->norm2;
+        total->worst = fmax(total->worst, lane->worst);
+        total->largest = fmax(total->largest, lane->largest);
+        total->misfits += lane->misfits;
+    }
+    return KILN_OK;
+}
+
+kiln_status kiln_workbench_check(struct workbench *bench, const struct program *program,
+                                 double *error) {
+    *error = 0;
+    KILN_TRY(run_fenced(bench, program));
+    for (int s = 0; s < bench->binding->slot_count; s++) {
+        const struct slot *slot = &bench->binding->slots[s];
+        struct difference found = {0};
+        if (!bench->outputs[s].own.bytes) continue;
+        KILN_TRY(compare(bench, &bench->outputs[s], &found));
+        double relative = found.error2 > 0 ? sqrt(found.error2 / found.norm2) : 0;
+        *error = fmax(*error, relative);
+        if (found.misfits > 0)
+            return KILN_FAIL(KILN_ERROR_MISMATCH, "%.0f elements of %s are unwritten or %s",
+                             found.misfits, slot->name,
+                             kiln_dtype_is_float(slot->compare_as) ? "not finite" : "wrong");
+        if (!(relative <= slot->tolerance))
+            return KILN_FAIL(KILN_ERROR_MISMATCH, "%s has a relative error of %.2g; %.2g is allowed",
+                             slot->name, relative, slot->tolerance);
+        if (found.worst > WORST_ELEMENT * slot->tolerance * found.largest)
+            return KILN_FAIL(KILN_ERROR_MISMATCH, "an element of %s is off by %.2g, among values up "
+                                                  "to %.2g", slot->name, found.worst, found.largest);
+    }
+    return KILN_OK;
+}
+
+/* ---- Timing ---------------------------------------------------------------------------------- */
+
+struct work {
+    const struct workbench *bench;
+    const struct program *program;
+    void *workspace;
+};
+
+static kiln_status run_work(const void *argument, kiln_stream stream) {
+    const struct work *work = argument;
+    return kiln_execute(work->bench->visit->device, work->program, &work->bench->frame,
+                        work->workspace, stream);
+}
+
+kiln_status kiln_workbench_time(struct workbench *bench, const struct program *program,
+                                double *microseconds, int count) {
+    const struct visit *visit = bench->visit;
+    size_t flush_bytes = bench->binding->cold ? 3 * visit->device->l2_bytes : 0, bytes = 0;
+    struct work work = {bench, program, NULL};
+    if (!bench->flush) KILN_TRY(kiln_acquire(visit, flush_bytes, &bench->flush));
+    KILN_TRY(kiln_workspace_bytes(program, &bench->frame, &bytes));
+    KILN_TRY(kiln_acquire(visit, bytes, &work.workspace));
+    struct timing timing = {run_work, &work, bench->flush, flush_bytes};
+    kiln_status status = visit->device->ops->time(&timing, visit->stream, microseconds, count);
+    kiln_release(visit, work.workspace);
+    return status;
+}
+
+static int ascending(const void *a, const void *b) {
+    double x = *(const double *)a, y = *(const double *)b;
+    return (x > y) - (x < y);
+}
+
+struct summary kiln_summarize(double *samples, int count) {
+    qsort(samples, (size_t)count, sizeof *samples, ascending);
+    double median = (samples[(count - 1) / 2] + samples[count / 2]) / 2;
+    double range = samples[count - 1 - count / 4] - samples[count / 4];
+    return (struct summary){median, median > 0 ? range / median : 0};
+}

@@ -1,0 +1,39 @@
+/* Where plans are checked and timed. A workbench has one call's inputs, which it only reads, and
+ * outputs of its own: poisoned before each check, and fenced by guard bands. */
+#ifndef KILN_RUNTIME_WORKBENCH_H
+#define KILN_RUNTIME_WORKBENCH_H
+
+#include "runtime/context.h"
+#include "runtime/frame.h"
+
+struct workbench;
+
+/* Works on the inputs in `given`, or on the op's sample if that is NULL. The visit and the binding
+ * must outlast it. Close it even if this fails. */
+kiln_status kiln_workbench_open(const struct visit *visit, const struct binding *binding,
+                                const struct frame *given, struct workbench **bench);
+void kiln_workbench_close(struct workbench *bench);
+
+const struct frame *kiln_workbench_frame(const struct workbench *bench);
+
+/* Runs a program, or the op's reference if it is NULL, and takes its outputs as the right ones. */
+kiln_status kiln_workbench_expect(struct workbench *bench, const struct program *program);
+
+/* Runs a program. It is KILN_ERROR_MISMATCH to stray from the expected outputs by more than their
+ * tolerance, or to write beside them. `error` is the worst output's relative error. */
+kiln_status kiln_workbench_check(struct workbench *bench, const struct program *program,
+                                 double *error);
+
+/* Times `count` runs, with the L2 as the op asks. */
+kiln_status kiln_workbench_time(struct workbench *bench, const struct program *program,
+                                double *microseconds, int count);
+
+struct summary {
+    double median;
+    double spread; /* the interquartile range, over the median */
+};
+
+/* Sorts the samples. */
+struct summary kiln_summarize(double *samples, int count);
+
+#endif
