@@ -1,0 +1,85 @@
+cmake_minimum_required(VERSION 3.21)
+file(STRINGS runtime/include/kiln/kiln.h version_line REGEX "define KILN_VERSION")
+string(REGEX MATCH "[0-9.]+" version "${version_line}")
+project(Kiln VERSION ${version} LANGUAGES C)
+
+option(KILN_SANITIZE "Build with AddressSanitizer and UBSan, simulated kernels included" OFF)
+option(KILN_WERROR "Treat warnings as errors" OFF)
+option(KILN_DEVELOP "Build the tests, examples and benchmarks" ${PROJECT_IS_TOP_LEVEL})
+
+# ---- Dependencies ----
+
+find_package(Threads REQUIRED)
+find_package(SQLite3 3.31 REQUIRED)
+find_package(PkgConfig REQUIRED)
+pkg_search_module(Lua REQUIRED IMPORTED_TARGET lua5.4 lua-5.4 lua54 lua>=5.4)
+pkg_check_modules(Jansson REQUIRED IMPORTED_TARGET jansson)
+find_path(XXHASH_INCLUDE xxhash.h REQUIRED)
+
+# Only CUDA's headers are needed to build. They come from a toolkit, or from NVIDIA's wheels
+# unpacked in KILN_CUDA_ROOT.
+set(KILN_CUDA_ROOT "" CACHE PATH "A CUDA toolkit, or the nvidia/ folder of its wheels")
+set(cuda_places HINTS ${KILN_CUDA_ROOT} ENV CUDA_HOME PATHS /usr/local/cuda)
+set(cuda_includes PATH_SUFFIXES include cu13/include cuda_runtime/include cuda_nvrtc/include)
+find_path(CUDA_INCLUDE cudaTypedefs.h ${cuda_places} ${cuda_includes} REQUIRED NO_CACHE)
+find_path(NVRTC_INCLUDE nvrtc.h ${cuda_places} ${cuda_includes} REQUIRED NO_CACHE)
+
+# Programs in the build tree find the NVRTC beside those headers. DT_RPATH, unlike DT_RUNPATH, also
+# serves a dlopen made by a library or by a sanitizer.
+set(CMAKE_BUILD_RPATH "${NVRTC_INCLUDE}/../lib")
+add_link_options(LINKER:--disable-new-dtags)
+
+# ---- Settings ----
+
+set(CMAKE_C_STANDARD 11)
+set(CMAKE_C_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+add_compile_options(-Wall -Wextra -Wshadow -Wconversion -Wformat=2 -Wstrict-prototypes
+                    -Wmissing-prototypes -Wno-unused-parameter $<$<BOOL:${KILN_WERROR}>:-Werror>)
+if(KILN_SANITIZE)
+  add_compile_definitions(KILN_SANITIZE)
+  add_compile_options(-fsanitize=address,undefined -fno-sanitize-recover=all -fno-omit-frame-pointer)
+  add_link_options(-fsanitize=address,undefined)
+endif()
+
+# What code needs in order to include the library's own headers.
+add_library(kiln_internal INTERFACE)
+target_compile_definitions(kiln_internal INTERFACE _GNU_SOURCE)
+target_include_directories(kiln_internal INTERFACE . runtime/include)
+target_include_directories(kiln_internal SYSTEM INTERFACE ${CUDA_INCLUDE} ${NVRTC_INCLUDE} ${XXHASH_INCLUDE})
+
+# ---- The library ----
+
+file(GLOB_RECURSE templates CONFIGURE_DEPENDS templates/*.lua templates/*.hpp)
+add_custom_command(
+  OUTPUT templates.c
+  COMMAND ${CMAKE_COMMAND} -DROOT=${PROJECT_SOURCE_DIR}/templates -DOUTPUT=templates.c
+          -P ${PROJECT_SOURCE_DIR}/cmake/embed.cmake
+  DEPENDS ${templates} cmake/embed.cmake
+  COMMENT "Embedding templates/")
+
+file(GLOB sources CONFIGURE_DEPENDS base/*.c generator/*.c tunedb/*.c runtime/*.c)
+set(dependencies PkgConfig::Lua SQLite::SQLite3 Threads::Threads ${CMAKE_DL_LIBS} m)
+add_library(kiln_objects OBJECT ${sources} ${PROJECT_BINARY_DIR}/templates.c)
+target_link_libraries(kiln_objects PRIVATE kiln_internal ${dependencies})
+
+add_library(kiln SHARED $<TARGET_OBJECTS:kiln_objects>)
+add_library(kiln_static STATIC $<TARGET_OBJECTS:kiln_objects>)
+add_library(Kiln::kiln ALIAS kiln)
+foreach(library kiln kiln_static)
+  set_target_properties(${library} PROPERTIES OUTPUT_NAME kiln)
+  target_include_directories(${library} INTERFACE runtime/include)
+  target_link_libraries(${library} PRIVATE ${dependencies})
+endforeach()
+set_target_properties(kiln PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION 0)
+
+# ---- The command ----
+
+file(GLOB cli_sources CONFIGURE_DEPENDS cli/*.c)
+add_executable(kiln_cli ${cli_sources})
+set_target_properties(kiln_cli PROPERTIES OUTPUT_NAME kiln)
+target_link_libraries(kiln_cli PRIVATE kiln_internal kiln_static PkgConfig::Jansson)
+
+if(KILN_DEVELOP)
+  include(cmake/develop.cmake)
+endif()

@@ -1,0 +1,116 @@
+#include "base/system.h"
+#include "cli/cli.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+enum { MAX_COLUMNS = 16, LOGGED_PROGRESS_SECONDS = 5 };
+
+static bool progress_shown;
+
+void cli_clear_progress(void) {
+    if (progress_shown) fputs("\r\033[K", stderr);
+    progress_shown = false;
+}
+
+/* A terminal gets one line that changes. A log file gets a new one now and then. */
+static void show_progress(const char *message) {
+    static double last;
+    if (isatty(STDERR_FILENO)) {
+        fprintf(stderr, "\r\033[K%.79s", message);
+        progress_shown = true;
+    } else if (last == 0 || kiln_now() - last >= LOGGED_PROGRESS_SECONDS) {
+        if (last != 0) fprintf(stderr, "kiln: %s\n", message);
+        last = kiln_now();
+    }
+}
+
+void cli_log(void *user, kiln_log_level level, const char *message) {
+    const struct invocation *call = user;
+    if (level == KILN_LOG_PROGRESS) {
+        show_progress(message);
+    } else if (level == KILN_LOG_WARNING || call->verbose) {
+        cli_clear_progress();
+        fprintf(stderr, "kiln: %s%s\n", level == KILN_LOG_WARNING ? "warning: " : "", message);
+    }
+}
+
+json_t *cli_text(const char *text) {
+    json_t *value = text ? json_string(text) : json_null();
+    char *plain = value ? NULL : strdup(text);
+    if (!plain) return value;
+    for (char *c = plain; *c; c++)
+        if (*c & 0x80) *c = '?';
+    value = json_string(plain);
+    free(plain);
+    return value;
+}
+
+struct cell {
+    char number[32];
+};
+
+static const char *spell(const json_t *value, struct cell *cell) {
+    if (json_is_string(value)) return json_string_value(value);
+    if (json_is_boolean(value)) return json_is_true(value) ? "yes" : "no";
+    if (!json_is_number(value)) return "-";
+    double number = json_number_value(value);
+    bool whole = json_is_integer(value) || (number >= 1e4 && number < 1e7);
+    snprintf(cell->number, sizeof cell->number, whole ? "%.0f" : "%.4g", number);
+    return cell->number;
+}
+
+static void print_table(const json_t *rows) {
+    const char *names[MAX_COLUMNS], *name = NULL;
+    int widths[MAX_COLUMNS], columns = 0;
+    json_t *value = NULL;
+    struct cell cell;
+    json_object_foreach(json_array_get(rows, 0), name, value) {
+        if (columns == MAX_COLUMNS) break;
+        int width = (int)strlen(name);
+        for (size_t r = 0; r < json_array_size(rows); r++) {
+            int length = (int)strlen(spell(json_object_get(json_array_get(rows, r), name), &cell));
+            if (length > width) width = length;
+        }
+        names[columns] = name;
+        widths[columns++] = width;
+    }
+    for (size_t r = 0; r <= json_array_size(rows); r++) {
+        int owed = 2; /* spaces, paid only if more text follows */
+        for (int c = 0; c < columns; c++) {
+            const char *text =
+                r ? spell(json_object_get(json_array_get(rows, r - 1), names[c]), &cell) : names[c];
+            if (*text) printf("%*s%s", owed, "", text);
+            owed = (*text ? 0 : owed) + widths[c] + 2 - (int)strlen(text);
+        }
+        putchar('\n');
+    }
+}
+
+void cli_print(json_t *report, bool as_json) {
+    cli_clear_progress();
+    if (as_json) {
+        json_dumpf(report, stdout, JSON_INDENT(2) | JSON_REAL_PRECISION(6));
+        putchar('\n');
+        return;
+    }
+    const char *name = NULL;
+    json_t *value = NULL;
+    struct cell cell;
+    int width = 0;
+    bool first = true;
+    json_object_foreach(report, name, value) {
+        if (!json_is_array(value) && (int)strlen(name) > width) width = (int)strlen(name);
+    }
+    json_object_foreach(report, name, value) {
+        if (json_is_array(value)) {
+            printf("%s%s:%s\n", first ? "" : "\n", name, json_array_size(value) ? "" : " none");
+            if (json_array_size(value)) print_table(value);
+        } else {
+            printf("%s:%*s%s\n", name, width + 1 - (int)strlen(name), "", spell(value, &cell));
+        }
+        first = false;
+    }
+}

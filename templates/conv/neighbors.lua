@@ -1,0 +1,129 @@
+-- conv.neighbors: tap v = (a * ky + b) * kz + c of output row m is the input row of the same batch at
+--     out_coords[m] * stride + ((a, b, c) - (kernel - 1) // 2) * dilation
+local cuda = require "lib.template"
+local errors = require "lib.errors"
+local hash_table = require "conv.hash_table"
+local limits = require "conv.limits"
+local terrain = require "conv.terrain"
+
+local op = { api = 1, doc = "The neighbour map of a set of voxels" }
+
+local function geometry(name, default, max, doc)
+    return { name, type = "ints", size = 3, min = 1, max = max, default = default, doc = doc }
+end
+
+op.attributes = {
+    geometry("kernel", 3, limits.taps, "taps along x, y and z"),
+    geometry("stride", 1, 1 << 20, "input cells to an output cell"),
+    geometry("dilation", 1, 1 << 20, "input cells between taps"),
+}
+
+op.dims = {
+    { "N", dynamic = true, max = limits.rows, like = "M", default = 100000, ragged = 331, doc = "input voxels" },
+    { "M", dynamic = true, max = limits.rows, like = "N", default = 100000, ragged = 277, doc = "output voxels" },
+    { "D", min = 3, max = 4, default = 4, doc = "columns of coords: batch, x, y, z or x, y, z" },
+    { "Do", min = 3, max = 4, like = "D", default = 4, doc = "columns of out_coords" },
+}
+
+function op.tensors(p)
+    local rows = p.has.out_coords and "M" or "N"
+    return {
+        { "coords", shape = "N, D", dtype = "i32", vector = true, doc = "a negative batch marks padding" },
+        { "out_coords", shape = "M, Do", dtype = "i32", vector = true, optional = true, doc = "coords unless given" },
+        { "neighbor", shape = rows .. ", kernel[1] * kernel[2] * kernel[3]", dtype = "i32", role = "out" },
+    }
+end
+
+local function taps(p) return p.kernel[1] * p.kernel[2] * p.kernel[3] end
+
+function op.check(p)
+    if taps(p) <= limits.taps then return end
+    errors.refuse("conv.neighbors: kernel has %d taps; expected at most %d", taps(p), limits.taps)
+end
+
+op.space = hash_table.space
+op.plan = hash_table.plan
+
+-- The reference and the validation look voxels up in chained buckets, which share nothing with the
+-- fast kernels' table.
+local CHAINS = cuda [[
+    struct Point {
+        i64 at[4];  // batch, x, y, z
+        template <int width> static __device__ Point read(View<const i32, 2> rows, i64 row) {
+            return {{width == 4 ? rows(row, 0) : 0, rows(row, width - 3), rows(row, width - 2), rows(row, width - 1)}};
+        }
+        __device__ i64 bucket(i64 buckets) const { return mix(mix(mix(mix(at[0]) + at[1]) + at[2]) + at[3]) % buckets; }
+    };
+
+    // The lowest row of coords that holds `point`, or -1.
+    __device__ i32 lowest_row(Point point, View<const i32, 2> coords, i64 rows, const i32* head, const i32* next) {
+        i32 lowest = -1;
+        for (i32 n = point.at[0] < 0 ? -1 : head[point.bucket(rows + 1)]; n >= 0; n = next[n]) {
+            bool same = true;
+            for (int d = 0; d < 4; d++) same &= Point::read<D>(coords, n).at[d] == point.at[d];
+            if (same && (lowest < 0 || n < lowest)) lowest = n;
+        }
+        return lowest;
+    }
+]]
+
+local function build_chains(plan, p)
+    plan:include(CHAINS)
+    plan:buffer("head", "i32", p.N + 1)
+    plan:buffer("next", "i32", p.N)
+    plan:fill("head", 0xff)
+    plan:loop {
+        name = "chain_voxels",
+        over = { "n < N" },
+        body = cuda [[
+            const Point point = Point::read<D>(coords, n);
+            if (point.at[0] >= 0) next[n] = atomic_exchange(&head[point.bucket(N + 1)], i32(n));
+        ]],
+    }
+end
+
+local REFERENCE = cuda [[
+    const i64 tap[] = {a, b, c}, kernel[] = {${kernel}}, stride[] = {${stride}}, dilation[] = {${dilation}};
+    Point point = ${centre};
+    for (int d = 0; d < 3; d++) point.at[d + 1] = point.at[d + 1] * stride[d] + (tap[d] - (kernel[d] - 1) / 2) * dilation[d];
+    neighbor(m, (a * kernel[1] + b) * kernel[2] + c) = lowest_row(point, coords, N, head, next);
+]]
+
+function op.reference(plan, p)
+    build_chains(plan, p)
+    plan:loop {
+        name = "conv_neighbors_reference",
+        over = { p.has.out_coords and "m < M" or "m < N", "a < kernel[1]", "b < kernel[2]", "c < kernel[3]" },
+        body = REFERENCE {
+            centre = p.has.out_coords and "Point::read<Do>(out_coords, m)" or "Point::read<D>(coords, m)",
+            kernel = table.concat(p.kernel, ", "),
+            stride = table.concat(p.stride, ", "),
+            dilation = table.concat(p.dilation, ", "),
+        },
+    }
+end
+
+function op.sample(plan, p)
+    terrain.coords(plan, "coords", "N", "D")
+    if p.has.out_coords then terrain.coords(plan, "out_coords", "M", "Do") end
+end
+
+function op.validate(plan, p)
+    build_chains(plan, p)
+    plan:rule {
+        tensor = "coords",
+        over = { "n < N" },
+        broken = "u32(lowest_row(Point::read<D>(coords, n), coords, N, head, next)) < n",
+        complaint = "repeats the voxel of an earlier row",
+    }
+end
+
+op.cost = {
+    cold = true,
+    work = function(p)
+        local read = p.N * p.D + (p.has.out_coords and p.M * p.Do or 0)
+        return { flops = 0, bytes = 4.0 * (read + p.tensors.neighbor.shape[1] * taps(p)) }
+    end,
+}
+
+return op
