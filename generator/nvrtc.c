@@ -10,8 +10,10 @@
 #include <stdio.h>
 #include <string.h>
 
-/* The options that shape a binary, and so belong to its key. */
-const char kiln_nvrtc_options[] = "--std=c++17";
+/* The options that shape a binary, and so belong to its key. The second is for generic lambdas. */
+#define STANDARD "--std=c++17"
+#define ALL_ON_DEVICE "-default-device"
+const char kiln_nvrtc_options[] = STANDARD " " ALL_ON_DEVICE;
 
 #define FUNCTIONS(X)                                                                               \
     X(Version) X(GetErrorString) X(GetNumSupportedArchs) X(GetSupportedArchs) X(CreateProgram)     \
@@ -134,8 +136,9 @@ kiln_status kiln_nvrtc_compile(struct build *build) {
         snprintf(arch, sizeof arch, "-arch=%s", kiln_target_name(build->target).text);
     else
         snprintf(arch, sizeof arch, "-arch=compute_%d", known);
-    const char *options[5] = {arch, kiln_nvrtc_options, "--ptxas-options=-v"};
-    int count = 3, version = info.major * 100 + info.minor;
+    /* Templates declare names that only some of their uses need, hence no warnings. */
+    const char *options[7] = {arch, STANDARD, ALL_ON_DEVICE, "--ptxas-options=-v", "-w"};
+    int count = 5, version = info.major * 100 + info.minor;
     if (version >= 1204) options[count++] = "-minimal";  /* saves about 20 ms */
     if (version >= 1209) options[count++] = "-no-cache"; /* or it calls cuInit, which spoils fork */
 

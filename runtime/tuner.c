@@ -1,5 +1,5 @@
 /* Candidates are compiled in the background and taken in order. Each must match the reference on a
- * small ragged sample, and the first such candidate at full size. Then a few samples drop the clear
+ * small ragged sample, and at full size, where the reference is slow, the first such candidate. Then a few samples drop the clear
  * losers, and the finalists are timed in interleaved rounds, so that a drifting clock hurts all
  * alike. */
 #include "runtime/tuner.h"
@@ -29,7 +29,8 @@ struct search {
 
     struct binding ragged_binding;
     struct workbench *ragged, *full;
-    bool anchored; /* `full` has its expected outputs */
+    const struct program *anchor; /* whose outputs `full` expects, until the reference has a say */
+    bool arbitrated;
 
     struct trials trials;
     int *candidate_of; /* by trial */
@@ -87,20 +88,6 @@ static kiln_status open_workbenches(struct search *search, const struct frame *g
     return kiln_workbench_open(search->visit, search->binding, given, &search->full);
 }
 
-static kiln_status examine(struct search *search, const struct program *program, struct trial *trial) {
-    double samples[SAMPLES], drift = 0;
-    KILN_TRY(kiln_workbench_check(search->ragged, program, &trial->error));
-    KILN_TRY(search->anchored ? kiln_workbench_check(search->full, program, &drift)
-                              : kiln_workbench_expect(search->full, program));
-    search->anchored = true;
-    KILN_TRY(kiln_workbench_time(search->full, program, samples, SAMPLES));
-    struct summary summary = kiln_summarize(samples, SAMPLES);
-    trial->microseconds = summary.median;
-    trial->spread = summary.spread;
-    search->visit->device->context->timed++;
-    return KILN_OK;
-}
-
 static struct trial *fastest(const struct trials *trials, bool finalist) {
     struct trial *best = NULL;
     for (struct trial *trial = trials->items; trial < trials->items + trials->count; trial++)
@@ -115,12 +102,58 @@ static kiln_status reject(struct search *search, struct trial *trial, kiln_statu
     const struct visit *visit = search->visit;
     trial->rejection = kiln_arena_format(search->arena, "%s", kiln_last_error());
     if (!trial->rejection) return KILN_NO_MEMORY();
+    bool news = !search->first_failure && status != KILN_ERROR_MEMORY;
     if (!search->first_failure) search->first_failure = status;
     if (visit->device->ops->synchronize(visit->stream) != KILN_OK)
         return KILN_FAIL(KILN_ERROR_DEVICE, "%s: the config %s faulted: %s", search->binding->key,
                          trial->config, trial->rejection);
-    kiln_log(visit->device->context, status == KILN_ERROR_MEMORY ? KILN_LOG_INFO : KILN_LOG_WARNING,
+    kiln_log(visit->device->context, news ? KILN_LOG_WARNING : KILN_LOG_INFO,
              "%s: rejected %s: %s", search->binding->key, trial->config, trial->rejection);
+    return KILN_OK;
+}
+
+/* A candidate disagrees with the anchor at full size. If the reference sides with the candidate, it
+ * takes the anchor's place, and all that agreed with the anchor must face it too. If it does not,
+ * the anchor stays: on some inputs no kernel is within tolerance, and they still deserve an answer. */
+static kiln_status arbitrate(struct search *search, const struct program *program) {
+    double error = 0;
+    KILN_TRY(kiln_workbench_expect(search->full, NULL));
+    kiln_status verdict = kiln_workbench_check(search->full, program, &error);
+    if (verdict) {
+        KILN_TRY(kiln_workbench_expect(search->full, search->anchor));
+        return verdict;
+    }
+    search->arbitrated = true;
+    for (int t = 0; t < search->trials.count - 1; t++) {
+        struct trial *trial = &search->trials.items[t];
+        if (trial->rejection) continue;
+        kiln_status status = kiln_batch_load(search->batch, search->candidate_of[t], &program);
+        if (!status) status = kiln_workbench_check(search->full, program, &error);
+        if (status) KILN_TRY(reject(search, trial, status));
+    }
+    return KILN_OK;
+}
+
+static kiln_status check_at_full_size(struct search *search, const struct program *program) {
+    if (!search->anchor) {
+        KILN_TRY(kiln_workbench_expect(search->full, program));
+        search->anchor = program;
+        return KILN_OK;
+    }
+    double error = 0;
+    kiln_status status = kiln_workbench_check(search->full, program, &error);
+    return status == KILN_ERROR_MISMATCH && !search->arbitrated ? arbitrate(search, program) : status;
+}
+
+static kiln_status examine(struct search *search, const struct program *program, struct trial *trial) {
+    double samples[SAMPLES];
+    KILN_TRY(kiln_workbench_check(search->ragged, program, &trial->error));
+    KILN_TRY(check_at_full_size(search, program));
+    KILN_TRY(kiln_workbench_time(search->full, program, samples, SAMPLES));
+    struct summary summary = kiln_summarize(samples, SAMPLES);
+    trial->microseconds = summary.median;
+    trial->spread = summary.spread;
+    search->visit->device->context->timed++;
     return KILN_OK;
 }
 
@@ -197,6 +230,8 @@ static kiln_status start_batch(struct search *search) {
     kiln_batch_end(search->batch);
     search->batch = NULL;
     search->trials.count = 0;
+    search->anchor = NULL;
+    search->arbitrated = false;
     search->first_failure = KILN_OK;
     return kiln_batch_start(search->visit, search->binding, &search->candidates, search->may_compile,
                             &search->batch);

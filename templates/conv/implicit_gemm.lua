@@ -11,11 +11,12 @@ local KERNEL = cuda [[
     constexpr u32 row_bytes = tile_k * sizeof(dtype), stage_bytes = (tile_m + tile_n) * row_bytes;
     using Sums = WarpTile<warp_m, warp_n, row_bytes>;
     using InputLoader = TileLoader<tile_m, row_bytes, threads, ${s.input_piece}>;
-    using WeightLoader = TileLoader<tile_n, row_bytes, threads, ${s.weight_piece}>;
+    using WeightLoader = TileLoader<tile_n, row_bytes, threads, ${s.weight_piece}, Sums>;
     static_assert(Ci * sizeof(dtype) % ${s.input_piece} == 0, "a piece lies within one tap");
 
     // Shared memory holds the ring of tiles, and then a window of this block's rows of the map.
-    constexpr u32 window = ${s.window}, map_pitch = window | 1;
+    constexpr u32 window = ${s.window};
+    constexpr int map_pitch = window | 1;
     char* const a_tile = shared_memory();
     char* const b_tile = a_tile + tile_m * row_bytes;
     u32* const map = (u32*)(a_tile + stages * stage_bytes);
@@ -50,32 +51,33 @@ local KERNEL = cuda [[
         const u32 first_tile = tiles * split / splits, end_tile = tiles * (split + 1) / splits;
         const u32 end_k = min(end_tile * tile_k, taps * Ci);
         const dtype* const block_weight = weight + (i64(block_column) * V + first_tap) * Ci;
+        u32 dirty[stages];
+        for (int i = 0; i < stages; i++) dirty[i] = ~0u;
         auto fill = [&](u32 stage, u32 tile) {
             const u32 a_k = (first_tile + tile) * tile_k + InputLoader::column_byte() / sizeof(dtype);
             const u32* const tap_map = map + min(a_k / Ci, window - 1);
             const char* const channel = (const char*)(input + a_k % Ci);
             const u32 readable = a_k < end_k ? input_rows : 0;
-            InputLoader::fill(a_tile + stage, [&](u32 row) {
+            const u32 now = InputLoader::fill<${c.lazy}>(a_tile + stage, [&](int row) {
                 const u32 source = tap_map[row * map_pitch];
-                return Piece{row, channel + u64(source) * input_pitch, source < readable};
-            });
+                return Piece{channel + u64(source) * input_pitch, source < readable};
+            }, dirty[0]);
+            for (int i = 0; i + 1 < stages; i++) dirty[i] = dirty[i + 1];
+            dirty[stages - 1] = now;
 
             const u32 b_k = (first_tile + tile) * tile_k + WeightLoader::column_byte() / sizeof(dtype);
-            WeightLoader::fill(b_tile + stage, [&](u32 column) {
+            WeightLoader::fill(b_tile + stage, [&](int column) {
                 const bool real = b_k < end_k && (Co % tile_n == 0 || block_column + column < Co);
-                return Piece{Sums::row_of_column(column), block_weight + b_k + i64(column) * V * Ci, real};
+                return Piece{block_weight + b_k + i64(column) * (V * Ci), real};
             });
         };
         pipeline<stages, stage_bytes>(sums, a_tile + warp_row * row_bytes, b_tile + warp_column * row_bytes,
                                       end_tile - first_tile, fill);
     }
 
-    sums.each_run([&](u32 r, u32 c, f32 (&values)[Sums::run]) {
-        const i64 row = block_row + warp_row + r;
-        const u32 first_column = block_column + warp_column + c;
-        if (row >= M) return;
-        ${write}
-    });
+    const i64 sums_row = block_row + warp_row;
+    const u32 sums_column = block_column + warp_column;
+    ${write}
 ]]
 
 local strategy = {}
@@ -149,6 +151,7 @@ strategy.space = {
         { "tile_k", { 16, 32, 64 }, doc = "elements of V * Ci in a stage" },
         { "warps", { 2, 4, 8 } },
         { "stages", { 2, 3, 4 }, doc = "tiles in flight" },
+        { "lazy", { false, true } },
         { "split_k", { 1, 2, 3, 4, 8, 16 }, doc = "blocks that share one sum" },
     },
     legal = legal,

@@ -18,32 +18,39 @@ local STORE_RUN = cuda [[
     }
 ]]
 
+-- Past the edges the epilogue works on the last row or column. With no branch around it, the compiler
+-- can share its loads among rows.
 local FINISH_RUN = cuda [[
     #pragma unroll
     for (u32 i = 0; i < sizeof values / sizeof(f32); i++) {
-        const u32 column = min(first_column + i, ${columns} - 1u);
+        const i64 row = min(run_row, ${rows} - 1), column = min(run_column + i, ${columns} - 1u);
         f32& value = values[i];
         ${epilogue}
     }
-    store_run<${width}>(${output} + row * ${output}_stride0, first_column, ${columns}, values);
+    if (run_row < ${rows}) store_run<${width}>(${output} + run_row * ${output}_stride0, run_column, ${columns}, values);
 ]]
 
-local WRITE_RUN = cuda [[
+local WRITE = cuda [[
     if (split_k > 1) {
-        store_run<${partial_width}>(partial + (split * ${rows} + row) * ${columns}, first_column, ${columns}, values);
+        sums.each_run(sums_row, sums_column, [&](i64 run_row, u32 run_column, auto& values) {
+            f32* const part = partial + (split * ${rows} + run_row) * ${columns};
+            if (run_row < ${rows}) store_run<${partial_width}>(part, run_column, ${columns}, values);
+        });
     } else {
-        ${finish_run}
+        sums.each_run(sums_row, sums_column, [&](i64 run_row, u32 run_column, auto& values) {
+            ${finish_run}
+        });
     }
 ]]
 
 local FINISH_KERNEL = cuda [[
     constexpr u32 width = ${partial_width}, runs = ${columns} / width;
-    const i64 position = i64(blockIdx.x) * blockDim.x + threadIdx.x, row = position / runs;
-    const u32 first_column = position % runs * width;
-    if (row >= ${rows}) return;
+    const i64 position = i64(blockIdx.x) * blockDim.x + threadIdx.x, run_row = position / runs;
+    const u32 run_column = position % runs * width;
+    if (run_row >= ${rows}) return;
     f32 values[width] = {};
     for (i64 split = 0; split < split_k; split++) {
-        const auto part = load<Vector<f32, width>>(partial + (split * ${rows} + row) * ${columns} + first_column);
+        const auto part = load<Vector<f32, width>>(partial + (split * ${rows} + run_row) * ${columns} + run_column);
         #pragma unroll
         for (u32 i = 0; i < width; i++) values[i] += part[i];
     }
@@ -63,7 +70,7 @@ local FINISH_THREADS = 256
 ---Declares `split_k` and its workspace.
 ---@param plan Plan
 ---@param spec OutputSpec
----@return Code write disposes of `values`, part `split` of the sums at `row` from `first_column` on
+---@return Code write disposes of `sums`: part `split` of the result from `sums_row` and `sums_column` on
 ---@return fun() finish adds the finishing kernel to the plan
 return function(plan, spec)
     local rows, columns, tensor = plan.p[spec.rows], plan.p[spec.columns], plan.p.tensors[spec.output]
@@ -76,7 +83,7 @@ return function(plan, spec)
     plan:include(STORE_RUN)
     plan:argument("split_k", spec.split_k)
     plan:buffer("partial", "f32", split_sums * spec.split_k)
-    return WRITE_RUN(holes), function()
+    return WRITE(holes), function()
         plan:kernel {
             name = spec.name,
             grid = expr.ceil_div(split_sums // holes.partial_width, FINISH_THREADS),

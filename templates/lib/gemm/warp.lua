@@ -14,12 +14,12 @@ local WARP_TILE = cuda [[
         // Column c of the product belongs in this row of the B tile. That deals out the columns so that
         // each lane ends up with runs of adjacent ones, which it can store as vectors.
         static constexpr u32 run = across == 2 ? 4 : ${widest_run};
-        static __device__ __forceinline__ u32 row_of_column(u32 c) {
+        static __device__ constexpr u32 tile_row(u32 c) {
             return c / (4 * run) * (4 * run) + c % run / 2 * 8 + c / run % 4 * 2 + c % 2;
         }
 
-        // Calls visit(row, column, values) for each of this lane's runs.
-        template <class Visit> __device__ __forceinline__ void each_run(Visit visit) const {
+        // Calls visit(row, column, values) for each of this lane's runs, counting from the given corner.
+        template <class Visit> __device__ __forceinline__ void each_run(i64 row, u32 column, Visit visit) const {
             const u32 lane = threadIdx.x % 32;
             #pragma unroll
             for (u32 r = 0; r < 2 * down; r++) {
@@ -28,7 +28,7 @@ local WARP_TILE = cuda [[
                     f32 values[run];
                     #pragma unroll
                     for (u32 i = 0; i < run; i++) values[i] = sums[r / 2][j + i / 2][r % 2 * 2 + i % 2];
-                    visit(8 * r + lane / 4, 8 * j + lane % 4 * run, values);
+                    visit(row + lane / 4 + 8 * r, column + lane % 4 * run + 8 * j, values);
                 }
             }
         }
