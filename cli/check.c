@@ -78,7 +78,7 @@ static kiln_status check_one(struct checker *checker, struct batch *batch, int i
 static kiln_status check_batch(struct checker *checker, const struct configs *configs) {
     struct job *job = checker->job;
     struct batch *batch = NULL;
-    kiln_status status = kiln_batch_start(&job->visit, &job->binding, configs, true, &batch);
+    kiln_status status = kiln_batch_start(&job->visit, &job->binding, configs, INFINITY, &batch);
     if (!status && !checker->bench) { /* while the first configs compile */
         status = kiln_workbench_open(&job->visit, &job->binding, job->given, &checker->bench);
         if (!status) status = kiln_workbench_expect(checker->bench, NULL);

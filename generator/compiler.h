@@ -31,19 +31,6 @@ kiln_status kiln_parse_arch(const char *text, int *arch);
 /* What a binary is stored under: a hash of its source, options and target. Needs no compiler. */
 struct digest kiln_binary_key(const char *source, const struct target *target);
 
-/* ---- Many builds, on all cores --------------------------------------------------------------- */
-
-struct pool;
-
-/* Starts on `builds` in order. They must stay in place until the pool stops. */
-kiln_status kiln_pool_start(struct build *builds, int count, struct pool **pool);
-
-/* Waits for one build, and reports it as kiln_compile would have. */
-kiln_status kiln_pool_wait(struct pool *pool, int index);
-
-/* Drops the builds not yet begun and waits for the rest. Returns how many ran. Takes NULL. */
-int kiln_pool_stop(struct pool *pool);
-
 /* ---- The two compilers ----------------------------------------------------------------------- */
 
 struct nvrtc_info {

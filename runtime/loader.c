@@ -1,6 +1,7 @@
 #include "runtime/loader.h"
 
-#include "generator/compiler.h"
+#include "base/system.h"
+#include "generator/pool.h"
 #include "runtime/store.h"
 
 #include <stdlib.h>
@@ -136,74 +137,99 @@ void kiln_modules_free(struct device *device, bool unload) {
 
 /* ---- Batches --------------------------------------------------------------------------------- */
 
+/* How far a batch works ahead of its user, for each core. Emitting takes milliseconds, so it is done
+ * as the compilers need it, and not at all for configs that a search never reaches. */
+enum { ORDERS_AHEAD = 2, CONFIGS_AHEAD = 8 };
+
+struct task {
+    struct unit unit;
+    struct order order; /* with no source if the unit was at hand, or may not be compiled */
+    struct task *next;
+};
+
 struct entry {
     struct program program;
-    int unit;
-    kiln_status status; /* of generating it */
+    struct task *task; /* NULL if it could not be generated, and then: */
+    kiln_status status;
     const char *message;
+    int orders_before;
 };
 
 struct batch {
     const struct visit *visit;
+    const struct binding *binding;
+    struct configs configs;
+    bool may_compile;
     struct entry *entries;
-    struct unit *units;
-    int *build_of; /* by unit: its place in `builds`, or -1 */
-    struct build *builds;
-    int unit_count, build_count;
+    int generated, orders;
+    struct task *tasks;
     struct pool *pool;
     struct arena arena;
 };
 
-static int unit_for(struct batch *batch, const char *source, bool may_compile) {
+static kiln_status find_task(struct batch *batch, const char *source, struct task **found) {
     struct device *device = batch->visit->device;
     struct digest key = kiln_binary_key(source, &device->target);
-    for (int i = 0; i < batch->unit_count; i++)
-        if (strcmp(batch->units[i].key.hex, key.hex) == 0) return i;
-    int index = batch->unit_count++;
-    batch->units[index] = (struct unit){.key = key, .source = source};
-    batch->build_of[index] = -1;
-    if (!unit_find(&batch->units[index], device, &batch->arena) && may_compile) {
-        batch->build_of[index] = batch->build_count;
-        batch->builds[batch->build_count++] = (struct build){.source = source, .target = &device->target};
-    }
-    return index;
+    for (*found = batch->tasks; *found; *found = (*found)->next)
+        if (strcmp((*found)->unit.key.hex, key.hex) == 0) return KILN_OK;
+    struct task *task = kiln_arena_alloc(&batch->arena, 1, sizeof *task);
+    if (!task) return KILN_NO_MEMORY();
+    *task = (struct task){.unit = {.key = key, .source = source}, .next = batch->tasks};
+    *found = batch->tasks = task;
+    if (unit_find(&task->unit, device, &batch->arena) || !batch->may_compile) return KILN_OK;
+    task->order.build = (struct build){.source = source, .target = &device->target};
+    kiln_pool_submit(batch->pool, &task->order);
+    batch->orders++;
+    return KILN_OK;
+}
+
+static void generate_next(struct batch *batch) {
+    struct device *device = batch->visit->device;
+    const char *config = batch->configs.items[batch->generated];
+    struct entry *entry = &batch->entries[batch->generated++];
+    entry->orders_before = batch->orders;
+    entry->status = kiln_generate_program(device->context->generator, batch->binding, PROGRAM_PLAN,
+                                          config, &device->target, &batch->arena, &entry->program);
+    if (!entry->status) entry->status = find_task(batch, entry->program.source, &entry->task);
+    if (entry->status) entry->message = kiln_arena_format(&batch->arena, "%s", kiln_last_error());
+}
+
+static struct entry *reach(struct batch *batch, int index) {
+    int cores = kiln_cores();
+    while (batch->generated <= index) generate_next(batch);
+    while (batch->generated < batch->configs.count && batch->generated < index + CONFIGS_AHEAD * cores &&
+           batch->orders < batch->entries[index].orders_before + ORDERS_AHEAD * cores)
+        generate_next(batch);
+    return &batch->entries[index];
 }
 
 kiln_status kiln_batch_start(const struct visit *visit, const struct binding *binding,
-                             const struct configs *configs, bool may_compile, struct batch **batch) {
+                             const struct configs *configs, double deadline, struct batch **batch) {
     struct batch *made = *batch = calloc(1, sizeof *made);
     if (!made) return KILN_NO_MEMORY();
-    size_t count = (size_t)configs->count;
-    made->visit = visit;
-    made->entries = kiln_arena_alloc(&made->arena, count, sizeof *made->entries);
-    made->units = kiln_arena_alloc(&made->arena, count, sizeof *made->units);
-    made->build_of = kiln_arena_alloc(&made->arena, count, sizeof *made->build_of);
-    made->builds = kiln_arena_alloc(&made->arena, count, sizeof *made->builds);
-    if (!made->entries || !made->units || !made->build_of || !made->builds) return KILN_NO_MEMORY();
+    *made = (struct batch){.visit = visit, .binding = binding, .configs = *configs, .may_compile = deadline > 0};
+    made->entries = kiln_arena_alloc(&made->arena, (size_t)configs->count, sizeof *made->entries);
+    if (!made->entries) return KILN_NO_MEMORY();
+    KILN_TRY(kiln_pool_start(deadline, &made->pool));
+    reach(made, 0);
+    return KILN_OK;
+}
 
-    struct device *device = visit->device;
-    for (size_t i = 0; i < count; i++) {
-        struct entry *entry = &made->entries[i];
-        entry->status = kiln_generate_program(device->context->generator, binding, PROGRAM_PLAN,
-                                              configs->items[i], &device->target, &made->arena,
-                                              &entry->program);
-        if (!entry->status) entry->unit = unit_for(made, entry->program.source, may_compile);
-        if (entry->status) entry->message = kiln_arena_format(&made->arena, "%s", kiln_last_error());
-        if (entry->status && !entry->message) return KILN_NO_MEMORY();
-    }
-    return kiln_pool_start(made->builds, made->build_count, &made->pool);
+bool kiln_batch_under_way(struct batch *batch, int index) {
+    const struct task *task = index < batch->generated ? batch->entries[index].task : NULL;
+    return task && (!task->order.build.source || kiln_pool_begun(batch->pool, &task->order));
 }
 
 kiln_status kiln_batch_load(struct batch *batch, int index, const struct program **program) {
     struct device *device = batch->visit->device;
-    struct entry *entry = &batch->entries[index];
-    if (entry->status) return KILN_FAIL(entry->status, "%s", entry->message);
-    struct unit *unit = &batch->units[entry->unit];
+    struct entry *entry = reach(batch, index);
+    if (!entry->task) return entry->message ? KILN_FAIL(entry->status, "%s", entry->message) : KILN_NO_MEMORY();
+    struct unit *unit = &entry->task->unit;
+    struct order *order = &entry->task->order;
     if (!unit->handle && !unit->binary.bytes) {
-        int build = batch->build_of[entry->unit];
-        if (build < 0) return KILN_FAIL(KILN_ERROR_UNAVAILABLE, "it has not been compiled");
-        KILN_TRY(kiln_pool_wait(batch->pool, build));
-        KILN_TRY(unit_adopt(unit, &batch->builds[build], &batch->arena));
+        if (!order->build.source) return KILN_FAIL(KILN_ERROR_UNAVAILABLE, "it has not been compiled");
+        KILN_TRY(kiln_pool_wait(batch->pool, order));
+        KILN_TRY(unit_adopt(unit, &order->build, &batch->arena));
     }
     KILN_TRY(unit_load(unit, device, &batch->arena));
     *program = &entry->program;
@@ -211,18 +237,18 @@ kiln_status kiln_batch_load(struct batch *batch, int index, const struct program
 }
 
 void kiln_batch_keep(struct batch *batch, int index) {
-    unit_keep(&batch->units[batch->entries[index].unit], batch->visit->device);
+    unit_keep(&batch->entries[index].task->unit, batch->visit->device);
 }
 
 void kiln_batch_end(struct batch *batch) {
     if (!batch) return;
     struct device *device = batch->visit->device;
     device->context->compiled += (uint64_t)kiln_pool_stop(batch->pool);
-    for (int i = 0; i < batch->unit_count; i++) {
-        if (batch->units[i].unkept) device->ops->unload(device, batch->units[i].handle);
-        free(batch->units[i].unkept);
+    for (struct task *task = batch->tasks; task; task = task->next) {
+        if (task->unit.unkept) device->ops->unload(device, task->unit.handle);
+        free(task->unit.unkept);
+        kiln_arena_free(&task->order.build.arena);
     }
-    for (int i = 0; i < batch->build_count; i++) kiln_arena_free(&batch->builds[i].arena);
     kiln_arena_free(&batch->arena);
     free(batch);
 }

@@ -13,10 +13,14 @@ kiln_status kiln_prepare(const struct visit *visit, const struct binding *bindin
 /* The plans of many configs, which compile on all cores while the first ones are in use. */
 struct batch;
 
-/* Unless `may_compile`, a config whose binary is not at hand fails to load, as unavailable.
+/* It compiles ahead until `deadline`, on kiln_now's clock, and then only on demand. With a deadline
+ * of 0 it compiles nothing, and a config whose binary is not at hand is KILN_ERROR_UNAVAILABLE.
  * End the batch even if this fails. */
 kiln_status kiln_batch_start(const struct visit *visit, const struct binding *binding,
-                             const struct configs *configs, bool may_compile, struct batch **batch);
+                             const struct configs *configs, double deadline, struct batch **batch);
+
+/* Whether loading a config would start no further compile. */
+bool kiln_batch_under_way(struct batch *batch, int index);
 
 /* Waits for one config's program, which lasts as long as the batch. */
 kiln_status kiln_batch_load(struct batch *batch, int index, const struct program **program);

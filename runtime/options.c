@@ -9,7 +9,7 @@
 #include <strings.h>
 #include <sys/stat.h>
 
-static const double DEFAULT_TUNE_SECONDS = 2.5;
+static const double DEFAULT_TUNE_SECONDS = 2;
 
 static const char *const mode_names[] = {"default", "tune", "nearest", "frozen"};
 

@@ -159,8 +159,10 @@ static kiln_status examine(struct search *search, const struct program *program,
 
 static kiln_status screen(struct search *search) {
     for (int i = 0; i < search->candidates.count; i++) {
-        const struct trial *best = fastest(&search->trials, false);
-        if (best && kiln_now() > search->deadline) break;
+        /* What is compiling at the deadline has to be waited for anyway, and gets its chance. */
+        double late = fastest(&search->trials, false) ? kiln_now() - search->deadline : 0;
+        if (late > search->effort->seconds) break;
+        if (late > 0 && !kiln_batch_under_way(search->batch, i)) continue;
         kiln_log(search->visit->device->context, KILN_LOG_PROGRESS, "tuning %s: config %d of %d",
                  search->binding->op, i + 1, search->candidates.count);
         const struct program *program = NULL;
@@ -233,7 +235,7 @@ static kiln_status start_batch(struct search *search) {
     search->anchor = NULL;
     search->arbitrated = false;
     search->first_failure = KILN_OK;
-    return kiln_batch_start(search->visit, search->binding, &search->candidates, search->may_compile,
+    return kiln_batch_start(search->visit, search->binding, &search->candidates, search->may_compile ? search->deadline : 0,
                             &search->batch);
 }
 

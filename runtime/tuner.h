@@ -6,7 +6,7 @@
 #include "runtime/store.h"
 
 struct effort {
-    double seconds; /* after which no further candidate is begun */
+    double seconds; /* after which no further compile is begun */
     int candidates; /* from the top of the op's ranking */
     bool offline;   /* compile even beside a neighbouring bucket's winner, and replace a stored one */
 };

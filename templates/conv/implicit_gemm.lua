@@ -51,19 +51,15 @@ local KERNEL = cuda [[
         const u32 first_tile = tiles * split / splits, end_tile = tiles * (split + 1) / splits;
         const u32 end_k = min(end_tile * tile_k, taps * Ci);
         const dtype* const block_weight = weight + (i64(block_column) * V + first_tap) * Ci;
-        u32 dirty[stages];
-        for (int i = 0; i < stages; i++) dirty[i] = ~0u;
         auto fill = [&](u32 stage, u32 tile) {
             const u32 a_k = (first_tile + tile) * tile_k + InputLoader::column_byte() / sizeof(dtype);
             const u32* const tap_map = map + min(a_k / Ci, window - 1);
             const char* const channel = (const char*)(input + a_k % Ci);
             const u32 readable = a_k < end_k ? input_rows : 0;
-            const u32 now = InputLoader::fill<${c.lazy}>(a_tile + stage, [&](int row) {
+            InputLoader::fill(a_tile + stage, [&](int row) {
                 const u32 source = tap_map[row * map_pitch];
                 return Piece{channel + u64(source) * input_pitch, source < readable};
-            }, dirty[0]);
-            for (int i = 0; i + 1 < stages; i++) dirty[i] = dirty[i + 1];
-            dirty[stages - 1] = now;
+            });
 
             const u32 b_k = (first_tile + tile) * tile_k + WeightLoader::column_byte() / sizeof(dtype);
             WeightLoader::fill(b_tile + stage, [&](int column) {
@@ -151,7 +147,6 @@ strategy.space = {
         { "tile_k", { 16, 32, 64 }, doc = "elements of V * Ci in a stage" },
         { "warps", { 2, 4, 8 } },
         { "stages", { 2, 3, 4 }, doc = "tiles in flight" },
-        { "lazy", { false, true } },
         { "split_k", { 1, 2, 3, 4, 8, 16 }, doc = "blocks that share one sum" },
     },
     legal = legal,

@@ -107,7 +107,7 @@ typedef struct kiln_options {
     const char *database; /* the user's file, in place of $KILN_DB; "" keeps nothing on disk */
     const char *shipped;  /* read-only databases, colon-separated, before $KILN_DB_PATH */
     const char *op_path;  /* folders of ops, colon-separated, before $KILN_OP_PATH */
-    double tune_seconds;  /* how long a miss may search; 0 means 2.5 */
+    double tune_seconds;  /* how long a miss goes on starting compiles; 0 means 2 */
     kiln_mode mode;
     int32_t validate;      /* check the data in tensors; synchronises the stream */
     int32_t deterministic; /* rule out configs whose bits may vary from run to run */

@@ -38,9 +38,8 @@ return cuda [[
 
         // `locate(row)` gives this thread's Piece of a row. A batch is located before any of it is
         // copied, or each lookup would have to wait for the copy before it.
-        template <bool lazy = false, class Locate> static __device__ __forceinline__ u32 fill(char* tile, Locate locate, u32 dirty = ~0u) {
-            u32 now = 0;
-            if (rows < per_pass && first_row() >= rows) return 0;
+        template <class Locate> static __device__ __forceinline__ void fill(char* tile, Locate locate) {
+            if (rows < per_pass && first_row() >= rows) return;
             #pragma unroll(passes <= 16 ? 2 : 1)
             for (int pass = 0; pass < passes; pass += batch) {
                 Piece pieces[batch];
@@ -48,13 +47,8 @@ return cuda [[
                 for (int i = 0; i < batch; i++) pieces[i] = locate(first_row() + (pass + i) * per_pass);
                 if constexpr (bytes >= 4) {
                     #pragma unroll
-                    for (int i = 0; i < batch; i++) {
-                        if constexpr (lazy && passes <= 16) {
-                        if (pieces[i].real) now |= 1u << (pass + i);
-                        if (pieces[i].real || (dirty >> (pass + i) & 1)) copy_async<bytes>(place(tile, pass + i), pieces[i].from, pieces[i].real);
-                        } else
+                    for (int i = 0; i < batch; i++)
                         copy_async<bytes>(place(tile, pass + i), pieces[i].from, pieces[i].real);
-                    }
                 } else {  // too narrow for cp.async
                     u16 values[batch];
                     #pragma unroll
@@ -63,7 +57,6 @@ return cuda [[
                     for (int i = 0; i < batch; i++) store(place(tile, pass + i), values[i]);
                 }
             }
-            return now;
         }
     };
 ]]
