@@ -1,12 +1,16 @@
 """Times conv.neighbors and conv.forward, and ocnn's forward pass if ocnn is installed.
 
 Needs a GPU and PyTorch. Every result is first compared with a float64 one from PyTorch.
+Both libraries start with empty caches, unless KILN_DB or their like is set.
 """
 
 import argparse
 import importlib.util
 import json
+import os
 import statistics
+import tempfile
+import time
 from collections.abc import Callable
 from pathlib import Path
 
@@ -48,6 +52,14 @@ def cold_medians(contenders: dict[str, Callable[[], object]]) -> dict[str, float
     return {name: statistics.median(samples) for name, samples in times.items()}
 
 
+def seconds(work: Callable[[], object]) -> float:
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    work()
+    torch.cuda.synchronize()
+    return time.perf_counter() - start
+
+
 def exact(tensors: dict[str, torch.Tensor]) -> torch.Tensor:
     rows = torch.nn.functional.pad(tensors["input"].double(), (0, 0, 0, 1))  # -1 picks the zeros
     result = tensors["bias"].double()
@@ -73,13 +85,14 @@ def make_inputs(kiln: Kiln, case: str, scans: Path | None) -> tuple[dict[str, to
 def measure(kiln: Kiln, case: str, scans: Path | None, with_ocnn: bool) -> dict[str, float | str]:
     tensors, mapping = make_inputs(kiln, case, scans)
     output = torch.full_like(tensors["input"], float("nan"))
+    first = {"kiln_first_s": seconds(lambda: kiln.run("conv.forward tf32=true", output=output, **tensors))}
     forward = Plan(kiln, "conv.forward tf32=true", output=output, **tensors)
-    forward()
     contenders: dict[str, Callable[[], object]] = {"map": mapping, "kiln": forward}
     results = {"kiln": output}
     if with_ocnn:
         peer = importlib.import_module("ocnn.nn.kernels").conv_fwd_implicit_gemm_splitk
         contenders["ocnn"] = lambda: peer(*tensors.values())
+        first["ocnn_first_s"] = seconds(contenders["ocnn"])
         results["ocnn"] = peer(*tensors.values())
 
     wanted = exact(tensors)
@@ -90,7 +103,8 @@ def measure(kiln: Kiln, case: str, scans: Path | None, with_ocnn: bool) -> dict[
         "case": case,
         "voxels": len(output),
         "neighbours": float((tensors["neighbor"] >= 0).sum() / len(output)),
-        **{f"{name}_us": time for name, time in cold_medians(contenders).items()},
+        **{f"{name}_us": median for name, median in cold_medians(contenders).items()},
+        **first,
         **errors,
         "workspace_mb": forward.bytes.value / 1e6,
         "config": forward.config,
@@ -109,6 +123,9 @@ def main() -> None:
         parser.error(f"unknown case {unknown.pop()}")
     with_ocnn = not options.alone and importlib.util.find_spec("ocnn") is not None
 
+    caches = tempfile.TemporaryDirectory()
+    for variable in "KILN_DB", "TRITON_CACHE_DIR", "OCNN_AUTOTUNE_CACHE_PATH":
+        os.environ.setdefault(variable, f"{caches.name}/{variable}")
     torch.manual_seed(0)
     kiln = Kiln(options.library)
     print(torch.cuda.get_device_name(), "with real scans" if options.scans else "with made-up scenes")

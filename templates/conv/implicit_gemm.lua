@@ -116,26 +116,32 @@ local function legal(p, c)
     return true
 end
 
----Cycles, from the busiest of a multiprocessor's units and from how well its blocks hide latency.
+---The longer of two overlapping times, and somewhat more where they are close.
+local function overlapped(a, b) return (a ^ 3 + b ^ 3) ^ (1 / 3) end
+
+---Cycles on the busiest multiprocessor. The constants come from a fit to timings on an H100. They
+---decide the default config and the order of the search, and nothing else.
 local function estimate(p, c)
     local s, target, unit = assert(derive(p, c)), p.target, strategy.unit(p)
-    local blocks = expr.ceil_div(p.M, c.tile_m) * expr.ceil_div(p.Co, c.tile_n) * c.split_k
-    local share = math.max(blocks / target.multiprocessors, 1)
-    local together = math.min(s.resident, math.ceil(share))
+    local exact = unit == "f32"
 
-    local rate = target.flops_per_cycle[unit] * (target.arch == 90 and unit ~= "f32" and 0.62 or 1)
-    local products = 2 * c.tile_m * c.tile_n * c.tile_k / rate
-    local reads = c.warps * (s.warp_m + s.warp_n) * (unit == "f32" and 4 or 1)
-    local copies = (c.tile_m / s.input_piece + c.tile_n / s.weight_piece) * 16
-    local shared = (reads + copies) * s.row_bytes / 128
-    local l2 = (c.tile_m / 3 + c.tile_n) * s.row_bytes / 28
-    local busy = (products ^ 3 + shared ^ 3 + l2 ^ 3) ^ (1 / 3) * (1 + 0.7 / (together * c.warps)) + 30
-    local tile = math.max(busy * together, 900 / (c.stages - 1)) + 40
+    -- One tile of one block keeps the arithmetic and shared memory busy for so long.
+    local rate = target.flops_per_cycle[unit] * (target.arch == 90 and not exact and 0.83 or 1)
+    local reads = c.warps * (s.warp_m + s.warp_n) * (exact and 2 or 1)
+    local copies = 13 * (c.tile_m / s.input_piece + c.tile_n / s.weight_piece)
+    local busy = overlapped(2 * c.tile_m * c.tile_n * c.tile_k / rate, (reads + copies) * s.row_bytes / 128)
 
-    local tiles = expr.ceil_div(p.V * p.Ci, c.tile_k * c.split_k) + c.stages / 4
-    local waves = (share + math.ceil(share / together) * together) / 2 / together
-    local finish = c.split_k > 1 and 5000 + 8 * c.split_k * p.M * p.Co / (20 * target.multiprocessors) or 0
-    return waves * (tiles * tile + 3000 + c.tile_m * c.tile_n / 8) + finish
+    local tiles = expr.ceil_div(p.V * p.Ci, c.tile_k * c.split_k)
+    local function wave(blocks)
+        if blocks == 0 then return 0 end
+        local warps = blocks * c.warps -- too few leave schedulers idle and latency bare
+        local tile = overlapped(blocks * busy * math.max(1, 4 / warps) * (1 + 1 / warps), 970 / (c.stages - 1))
+        return tiles * tile + 7000 + 0.14 * blocks * c.tile_m * c.tile_n
+    end
+    local grid = expr.ceil_div(p.M, c.tile_m) * expr.ceil_div(p.Co, c.tile_n) * c.split_k
+    local blocks = expr.ceil_div(grid, target.multiprocessors)
+    local finish = c.split_k > 1 and 8000 + 0.9 * c.split_k * p.M * p.Co / target.multiprocessors or 0
+    return blocks // s.resident * wave(s.resident) + wave(blocks % s.resident) + finish
 end
 
 ---@type Space

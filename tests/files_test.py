@@ -1,0 +1,128 @@
+"""Tensor files as NumPy and others really write them, and damaged ones."""
+
+import io
+import os
+
+import numpy as np
+from harness import Case, load, main, pack, safetensors
+
+COORDS = np.array([[0, 0, 0], [0, 0, 1], [-70000, 2, 3], [0, 0, 2]], np.int32)
+MAP = [[-1, 0, 1], [0, 1, 3], [-1, 2, -1], [1, 3, -1]]
+RUN = "run", "conv.neighbors", "kernel=1x1x3", "--device", "cpu", "--out", "out.safetensors"
+
+
+def npy(array, version=None):
+    buffer = io.BytesIO()
+    np.lib.format.write_array(buffer, array, version)
+    return buffer.getvalue()
+
+
+def npy_with_header(text, data=b""):
+    return b"\x93NUMPY\1\0" + len(text).to_bytes(2, "little") + text.encode() + data
+
+
+class Files(Case):
+    def reads(self, content):
+        self.kiln(*RUN, "--in", f"coords={self.write('a file=1', content)}")
+        self.assertEqual(load(self.out)["neighbor"].tolist(), MAP)
+
+    def refuses(self, content, message):
+        self.fails(2, message, *RUN, "--in", f"coords={self.write('bad', content)}")
+
+    def test_npy_versions_orders_and_integer_types(self):
+        for version in (1, 0), (2, 0), (3, 0):
+            for dtype in "<i4", "<i8", ">i4", ">i8":
+                for order in "CF":
+                    self.reads(npy(np.array(COORDS, dtype, order=order), version))
+        for dtype in "u1", "<i2", ">u2", "<u8":
+            self.reads(npy((COORDS % 100).astype(dtype)))
+
+    def test_npy_headers_from_other_writers(self):
+        self.reads(npy_with_header('{"shape":(4L,3L),"fortran_order":False,"descr":"<i4"}', COORDS.tobytes()))
+
+    def test_fortran_order_of_rank_three_and_several_files(self):
+        weight = np.arange(24, dtype="f4").reshape(2, 3, 4)
+        self.write("w.npy", npy(np.asfortranarray(weight)))
+        self.write("x.npy", npy(np.eye(4, dtype=">f4")))
+        self.write("map.safetensors", safetensors({"neighbor": np.array([[-1, n, -1] for n in range(4)])}))
+        inputs = "--in", "weight=w.npy", "--in", "input=x.npy", "--in", "map.safetensors"
+        self.kiln("run", "conv.forward", *inputs, "--out", self.out, "--device", "cpu")
+        np.testing.assert_array_equal(load(self.out)["output"], weight[:, 1].T)
+
+    def test_a_name_picks_one_tensor_from_a_safetensors_file(self):
+        self.reads(safetensors({"colours": np.zeros(3, "f4"), "coords": COORDS}))
+        self.reads(safetensors({"voxels": COORDS.astype("i8")}))
+
+    def test_integers_that_do_not_fit(self):
+        self.refuses(npy(np.array([[0, 0, 0], [0, 2**31, 0]])), "coords[1,1] = 2147483648 does not fit in i32")
+        self.refuses(npy(np.array([[0, 0, -(2**31) - 1]])), "= -2147483649 does not fit")
+        self.refuses(npy(np.array([[0, 0, 2**64 - 1]], "u8")), "= 18446744073709551615 does not fit")
+
+    def test_arrays_of_the_wrong_kind(self):
+        self.refuses(npy(COORDS.astype("f8")), "coords is f64; expected i32")
+        self.refuses(npy(COORDS.astype("c8")), "its dtype is '<c8'")
+        self.refuses(npy(COORDS.astype(object)), "its dtype is '|O'")
+        self.refuses(npy(np.zeros(3, [("x", "i4")])), "structured")
+        self.refuses(npy(COORDS[:, :2]), "coords has D=2; expected 3 to 4")
+        self.refuses(npy(np.zeros((1,) * 9, "i4")), "rank 9")
+        self.refuses(npy(COORDS) * 2, "bytes to spare")
+        archive = io.BytesIO()
+        np.savez(archive, coords=COORDS)
+        self.refuses(archive.getvalue(), ".npz")
+        self.refuses(b"x,y,z\n1,2,3\n4,5,6\n", "neither a .safetensors nor a .npy file")
+
+    def test_a_file_cut_off_anywhere(self):
+        self.refuses(b"", "empty")
+        for whole in npy(COORDS), npy(COORDS, (2, 0)), safetensors({"coords": COORDS}):
+            for size in [*range(1, 14), *range(14, len(whole), 17), len(whole) - 1]:
+                self.refuses(whole[:size], "cut off")
+
+    def test_headers_that_claim_too_much_or_make_no_sense(self):
+        def described(shape):
+            return npy_with_header(f"{{'descr': '<i4', 'fortran_order': False, 'shape': {shape}}}", bytes(48))
+
+        self.refuses(described("(1000000000000, 3)"), "needs 12000000000000 bytes, but it holds 48")
+        self.refuses(described(f"({2**62}, {2**62})"), "too large")
+        self.refuses(described("(-4, 3)"), "malformed")
+        self.refuses(npy_with_header("{'descr': '<i4'}"), "malformed")
+        self.refuses(b"\x93NUMPY\4\0" + bytes(99), "version 4")
+
+        def entry(**changes):
+            return pack({"coords": {"dtype": "I32", "shape": [4, 3], "data_offsets": [0, 48], **changes}}, bytes(48))
+
+        self.refuses((2**63).to_bytes(8, "little") + b"{}", "its header claims 9223372036854775808 bytes")
+        self.refuses(entry(shape=[400, 3], data_offsets=[0, 4800]), "ends at byte 4800")
+        self.refuses(entry(shape=[400, 3]), "needs 4800 bytes")
+        self.refuses(entry(data_offsets=[-8, 40]), "data_offsets")
+        self.refuses(entry(shape=[-4, -3]), "negative")
+        self.refuses(entry(shape="4x3"), "lacks a proper")
+        self.refuses(entry(dtype="F8_E4M3"), "F8_E4M3")
+        self.refuses(entry().replace(b"]}}", b"]}]"), "not valid JSON")
+
+    def test_inputs_that_are_absent_unnamed_or_misnamed(self):
+        self.write("c.npy", npy(COORDS))
+        self.fails(2, "cannot read gone.npy: No such file", *RUN, "--in", "coords=gone.npy")
+        self.fails(2, "Is a directory", *RUN, "--in", ".")
+        self.fails(2, "use --in NAME=FILE", *RUN, "--in", "c.npy")
+        self.fails(2, "did you mean 'coords'?", *RUN, "--in", "cords=c.npy")
+        self.fails(2, "given twice", *RUN, "--in", "coords=c.npy", "--in", "coords=c.npy")
+        self.fails(2, "neighbor is an output", *RUN, "--in", "coords=c.npy", "--in", "neighbor=c.npy")
+        self.fails(2, "coords is missing", *RUN)
+
+    def test_the_output_appears_whole_or_not_at_all(self):
+        self.write("c.npy", npy(COORDS))
+        os.mkfifo(self.folder / "pipe")
+        for out, message in ("no/out", "No such file"), ("pipe", "not a regular file"), ("out.npy", "misnamed"):
+            self.fails(2, message, *RUN, "--in", "coords=c.npy", "--out", out)
+        self.out.write_text("precious")
+        self.refuses(npy(COORDS[[0, 0]]), "repeats")
+        self.assertEqual(self.out.read_text(), "precious")
+
+    def test_in_outs_and_wanted_outputs_are_written(self):
+        tensors = {"x": np.ones((3, 2), "f2"), "offsets": np.array([0, 1, 3]), "state": np.ones((2, 2), "f4")}
+        self.kiln(*self.run_words("test.segments scale=1", tensors), "--want", "lengths")
+        got = {name: array.tolist() for name, array in load(self.out).items()}
+        self.assertEqual(got, {"state": [[2, 2], [3, 3]], "lengths": [1, 2]})
+
+
+main()

@@ -1,0 +1,97 @@
+"""What the tests of the command share. $KILN is the program, and the first argument is the device."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import unittest
+from pathlib import Path
+
+import numpy as np
+
+KILN = os.path.abspath(os.environ.get("KILN", "build/kiln"))
+TESTS = Path(__file__).resolve().parent
+DEVICE = sys.argv[1] if len(sys.argv) > 1 else "sim"
+
+# NumPy has no bfloat16, so such arrays are their bits, in a dtype that nothing else here uses.
+BF16 = np.dtype("<i2")
+DTYPES = {"F16": "<f2", "BF16": BF16, "F32": "<f4", "F64": "<f8", "I32": "<i4", "I64": "<i8", "U32": "<u4", "U8": "u1"}
+
+
+def pack(header, data):
+    text = json.dumps(header).encode()
+    return len(text).to_bytes(8, "little") + text + data
+
+
+def safetensors(tensors):
+    header, data = {"__metadata__": {"made by": "a test"}}, b""
+    for name, array in tensors.items():
+        dtype = next(key for key, value in DTYPES.items() if array.dtype == value)
+        header[name] = {"dtype": dtype, "shape": array.shape, "data_offsets": [len(data), len(data) + array.nbytes]}
+        data += array.tobytes()
+    return pack(header, data)
+
+
+def load(path):
+    raw = Path(path).read_bytes()
+    start = 8 + int.from_bytes(raw[:8], "little")
+    return {
+        name: np.frombuffer(raw[start:][slice(*entry["data_offsets"])], DTYPES[entry["dtype"]]).reshape(entry["shape"])
+        for name, entry in json.loads(raw[8:start]).items()
+    }
+
+
+class Case(unittest.TestCase):
+    """Each test has a folder of its own. A class shares one database, and so its binaries."""
+
+    @classmethod
+    def setUpClass(cls):
+        shared = tempfile.TemporaryDirectory()
+        cls.addClassCleanup(shared.cleanup)
+        cls.database = f"{shared.name}/kiln.db"
+
+    def setUp(self):
+        folder = tempfile.TemporaryDirectory()
+        self.addCleanup(folder.cleanup)
+        self.folder = Path(folder.name)
+        self.out = self.folder / "out.safetensors"
+
+    def kiln(self, *words, status=0, **env):
+        env = {**os.environ, "KILN_DB": self.database, "KILN_OP_PATH": str(TESTS / "ops"), **env}
+        done = subprocess.run(
+            [KILN, *map(str, words)], capture_output=True, text=True, errors="replace", env=env, cwd=self.folder, check=False
+        )
+        self.assertEqual(done.returncode, status, f"kiln {words}\n{done.stdout}{done.stderr}")
+        return done
+
+    def report(self, *words, **options):
+        return json.loads(self.kiln(*words, "--json", **options).stdout)
+
+    def fails(self, status, message, *words, **env):
+        before = set(self.folder.iterdir())
+        self.assertIn(message, self.kiln(*words, status=status, **env).stderr)
+        self.assertEqual(set(self.folder.iterdir()), before)
+
+    def write(self, name, content):
+        path = self.folder / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(content.encode() if isinstance(content, str) else content)
+        return path
+
+    def run_words(self, problem, tensors):
+        source = self.write("in.safetensors", safetensors(tensors))
+        return ["run", *problem.split(), "--in", source, "--out", self.out, "--device", DEVICE, "--mode", "nearest"]
+
+    def run_op(self, problem, **tensors):
+        self.kiln(*self.run_words(problem, tensors))
+        return load(self.out)
+
+
+def main():
+    if DEVICE == "cuda":
+        doctor = subprocess.run([KILN, "doctor", "--json"], capture_output=True, check=True)
+        if "cuda" not in json.loads(doctor.stdout)["devices"]:
+            print("skipped: there is no GPU")
+            sys.exit(77)
+    unittest.main(argv=sys.argv[:1] + sys.argv[2:])

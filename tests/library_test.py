@@ -1,0 +1,46 @@
+"""The library as others link it: its symbols, its header, and the example."""
+
+import os
+import re
+import subprocess
+from pathlib import Path
+
+from harness import KILN, TESTS, Case, main
+
+BUILD = Path(KILN).parent
+HEADER = TESTS.parent / "runtime/include/kiln/kiln.h"
+
+
+def output(*command, **options):
+    return subprocess.run(command, capture_output=True, text=True, check=True, **options).stdout
+
+
+def symbols(*arguments):
+    return {line.split()[-1] for line in output("nm", *arguments).splitlines() if " " in line}
+
+
+class Library(Case):
+    def test_it_exports_the_header_and_nothing_else(self):
+        declared = set(re.findall(r"^KILN_API [^(]*?(kiln_\w+)\(", HEADER.read_text(), re.MULTILINE))
+        self.assertEqual(symbols("-D", "--defined-only", BUILD / "libkiln.so"), declared)
+
+    def test_the_static_library_keeps_to_its_prefix(self):
+        names = symbols("-g", "--defined-only", BUILD / "libkiln.a")
+        self.assertEqual({name for name in names if not name.startswith(("kiln_", "__odr_asan"))}, set())
+
+    def test_it_needs_no_cuda_to_load_and_cannot_print_or_abort(self):
+        self.assertNotRegex(output("readelf", "-d", BUILD / "libkiln.so"), r"NEEDED.*(cuda|nvrtc)")
+        used = {name.split("@")[0] for name in symbols("-D", "--undefined-only", BUILD / "libkiln.so")}
+        self.assertEqual(used & {"stdout", "stderr", "printf", "puts", "exit", "abort", "__assert_fail"}, set())
+
+    def test_the_header_stands_alone_in_c_and_cpp(self):
+        for language, standard in ("c", "c99"), ("c++", "c++11"):
+            flags = "-x", language, f"-std={standard}", "-Wall", "-Wextra", "-Wpedantic", "-Werror", "-fsyntax-only"
+            self.assertEqual(output("c++", *flags, HEADER), "")
+
+    def test_the_example(self):
+        said = output(BUILD / "sparse_conv", "sim", "4", env={**os.environ, "KILN_DB": self.database})
+        self.assertRegex(said, r"sim: default tile_m=.*\ncpu: reference .*\n\d+ voxels, .*: correct")
+
+
+main()

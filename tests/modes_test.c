@@ -1,0 +1,147 @@
+/* Where configs come from: the three modes, the databases, and the tuner's checks. */
+#include "tests/support.h"
+
+#include "base/system.h"
+
+#include <sqlite3.h>
+
+static const char PROBLEM[] = "test.segments T=100 S=10";
+
+static kiln_context *in_mode(kiln_mode mode) { return open_context((kiln_options){.mode = mode}); }
+
+static kiln_origin origin(kiln_context *kiln, const char *problem) {
+    return kiln_plan_origin(make_plan(kiln, problem, NULL, 0));
+}
+
+/* Runs SQL on a scratch database. Returns the first value of its last row, or -1. */
+static int query(const char *file, const char *text) {
+    sqlite3 *db = NULL;
+    sqlite3_stmt *statement = NULL;
+    int value = -1, result = 0;
+    assert_int_equal(sqlite3_open(scratch_path(file), &db), SQLITE_OK);
+    assert_int_equal(sqlite3_prepare_v2(db, text, -1, &statement, NULL), SQLITE_OK);
+    while ((result = sqlite3_step(statement)) == SQLITE_ROW) value = sqlite3_column_int(statement, 0);
+    sqlite3_finalize(statement);
+    sqlite3_close(db);
+    assert_int_equal(result, SQLITE_DONE);
+    return value;
+}
+
+static void a_winner_is_tuned_once(void **state) {
+    kiln_context *first = in_mode(KILN_MODE_TUNE);
+    kiln_plan *tuned = make_plan(first, PROBLEM, NULL, 0);
+    kiln_stats before = stats_of(first);
+    assert_int_equal(kiln_plan_origin(tuned), KILN_ORIGIN_TUNED);
+    assert_true(before.timed >= 1);
+    assert_int_equal(query("kiln.db", "SELECT count(*) FROM trials"), before.timed);
+    make_plan(first, "test.segments T=65 S=16", NULL, 0);
+    assert_int_equal(stats_of(first).timed, before.timed);
+
+    for (kiln_mode mode = KILN_MODE_TUNE; mode <= KILN_MODE_FROZEN; mode++) {
+        kiln_context *later = in_mode(mode);
+        kiln_plan *plan = make_plan(later, PROBLEM, NULL, 0);
+        assert_int_equal(kiln_plan_origin(plan), KILN_ORIGIN_DATABASE);
+        assert_string_equal(kiln_plan_config(plan), kiln_plan_config(tuned));
+        assert_int_equal(stats_of(later).compiled + stats_of(later).timed, 0);
+    }
+}
+
+static void a_neighbouring_bucket_compiles_nothing(void **state) {
+    origin(in_mode(KILN_MODE_TUNE), PROBLEM);
+    kiln_context *kiln = in_mode(KILN_MODE_TUNE);
+    assert_int_equal(origin(kiln, "test.segments T=200 S=20"), KILN_ORIGIN_TUNED);
+    assert_int_equal(stats_of(kiln).compiled, 0);
+    assert_true(stats_of(kiln).timed > 0);
+
+    query("kiln.db", "DELETE FROM binaries");
+    assert_int_equal(origin(in_mode(KILN_MODE_TUNE), "test.segments T=400 S=40"), KILN_ORIGIN_TUNED);
+}
+
+static void nearest_never_times_and_records_its_misses(void **state) {
+    kiln_context *kiln = in_mode(KILN_MODE_NEAREST);
+    assert_int_equal(origin(kiln, PROBLEM), KILN_ORIGIN_DEFAULT);
+    assert_int_equal(query("kiln.db", "SELECT count FROM misses WHERE problem LIKE '%T=100 S=10%'"), 1);
+    origin(in_mode(KILN_MODE_TUNE), PROBLEM);
+    assert_int_equal(query("kiln.db", "SELECT count(*) FROM misses"), 0);
+
+    query("kiln.db", "UPDATE winners SET config = 'order=any'");
+    kiln_plan *plan = make_plan(kiln, "test.segments T=100000 S=999", NULL, 0);
+    assert_int_equal(kiln_plan_origin(plan), KILN_ORIGIN_NEAREST);
+    assert_string_equal(kiln_plan_config(plan), "order=any");
+    assert_int_equal(origin(kiln, "test.segments T=100 S=10 F=5"), KILN_ORIGIN_DEFAULT);
+    assert_int_equal(stats_of(kiln).timed, 0);
+}
+
+static void frozen_fails_naming_the_key_and_runs_from_a_shipped_file(void **state) {
+    kiln_plan *plan = NULL;
+    kiln_context *frozen = in_mode(KILN_MODE_FROZEN);
+    assert_fails(kiln_plan_create(frozen, PROBLEM, NULL, 0, NULL, &plan), KILN_ERROR_NOT_TUNED,
+                 "'test.segments T=128 S=16 F=4 dtype=f32 index=i32'");
+    assert_int_equal(origin(frozen, "test.segments T=0 S=0"), KILN_ORIGIN_DEFAULT);
+
+    const char *shipped = scratch_path("what?ever#100%.db");
+    origin(open_context((kiln_options){.mode = KILN_MODE_TUNE, .database = shipped}), PROBLEM);
+    frozen = open_context((kiln_options){.mode = KILN_MODE_FROZEN, .database = "", .shipped = shipped});
+    assert_int_equal(origin(frozen, PROBLEM), KILN_ORIGIN_SHIPPED);
+    assert_int_equal(stats_of(frozen).compiled, 0);
+    assert_int_equal(warnings, 0);
+}
+
+static void a_winner_that_no_longer_holds_is_replaced(void **state) {
+    origin(in_mode(KILN_MODE_TUNE), PROBLEM);
+    query("kiln.db", "UPDATE winners SET config = 'order=fixed,block=48'");
+    assert_int_equal(origin(in_mode(KILN_MODE_TUNE), PROBLEM), KILN_ORIGIN_TUNED);
+    assert_int_equal(origin(in_mode(KILN_MODE_FROZEN), PROBLEM), KILN_ORIGIN_DATABASE);
+    query("kiln.db", "UPDATE winners SET space = 0");
+    assert_int_equal(origin(in_mode(KILN_MODE_NEAREST), PROBLEM), KILN_ORIGIN_DEFAULT);
+}
+
+static void a_damaged_binary_is_compiled_again(void **state) {
+    origin(in_mode(KILN_MODE_TUNE), PROBLEM);
+    query("kiln.db", "UPDATE binaries SET bytes = substr(bytes, 2)");
+    for (uint64_t compiles = 1, run = 0; run < 2; run++, compiles = 0) {
+        kiln_context *kiln = in_mode(KILN_MODE_FROZEN);
+        assert_int_equal(origin(kiln, PROBLEM), KILN_ORIGIN_DATABASE);
+        assert_int_equal(stats_of(kiln).compiled, compiles);
+        assert_int_equal(warnings, 1);
+    }
+}
+
+static void trouble_with_the_store_never_fails_an_op(void **state) {
+    const char junk[] = "This is somebody's thesis, and not a database of any kind.";
+    assert_ok(kiln_write_file(scratch_path("thesis"), junk, sizeof junk));
+    const char *paths[] = {scratch_path("thesis"), scratch_path("thesis/below/kiln.db")};
+    for (int i = 0; i < 2; i++) {
+        kiln_context *kiln = open_context((kiln_options){.mode = KILN_MODE_TUNE, .database = paths[i]});
+        assert_int_equal(origin(kiln, PROBLEM), KILN_ORIGIN_TUNED);
+        assert_int_equal(origin(kiln, "test.segments T=100 S=20"), KILN_ORIGIN_TUNED);
+        assert_int_equal(warnings, i + 1);
+    }
+    struct arena arena = {0};
+    size_t size = 0;
+    assert_string_equal(kiln_arena_read(&arena, paths[0], &size), junk);
+    kiln_arena_free(&arena);
+}
+
+static void no_wrong_config_can_win(void **state) {
+    kiln_context *kiln = open_context((kiln_options){.mode = KILN_MODE_TUNE, .tune_seconds = 600});
+    assert_string_equal(kiln_plan_config(make_plan(kiln, "test.faulty N=1000", NULL, 0)), "fault=none");
+    assert_int_equal(query("kiln.db", "SELECT count(*) FROM trials WHERE rejection IS NOT NULL"), 9);
+    assert_int_equal(query("kiln.db", "SELECT count(*) FROM trials WHERE finalist"), 1);
+    assert_int_equal(warnings, 1);
+}
+
+int main(int argc, char **argv) {
+    choose_device(argc, argv);
+    const struct CMUnitTest tests[] = {
+        TEST(a_winner_is_tuned_once),
+        TEST(a_neighbouring_bucket_compiles_nothing),
+        TEST(nearest_never_times_and_records_its_misses),
+        TEST(frozen_fails_naming_the_key_and_runs_from_a_shipped_file),
+        TEST(a_winner_that_no_longer_holds_is_replaced),
+        TEST(a_damaged_binary_is_compiled_again),
+        TEST(trouble_with_the_store_never_fails_an_op),
+        TEST(no_wrong_config_can_win),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}

@@ -1,0 +1,94 @@
+"""The sandbox, errors in templates, and the source that they emit."""
+
+import re
+import shutil
+
+from harness import TESTS, Case, main
+
+OP = """local cuda = require "lib.template"
+local op = require "test.common" { tensors = { { "y", role = "out", dtype = "i32", shape = "1" } } }
+function op.plan(plan, p)
+    %s
+    plan:kernel { name = "k", grid = 1, block = 1, body = cuda [[
+        y[0] = 1;
+        %s
+    ]] }
+end
+return op
+"""
+SHARED_LIMITS = {"sm_80": 163, "sm_86": 99, "sm_90a": 227, "sm_120": 99}
+
+
+class Errors(Case):
+    def broken(self, message, lua="", cuda="", subcommand="emit", *more):
+        self.write("ops/mine/op.lua", OP % (lua, cuda))
+        self.fails(1, message, subcommand, "mine.op", "--ops", "ops", *more)
+
+    def test_lua_errors_name_the_file_and_line(self):
+        self.broken("mine/op.lua:5:", "local x = ")
+        self.broken("mine/op.lua:4: unknown name 'tile'", "local x = tile")
+        self.broken("mine/op.lua:4: 'x' is a global", "x = 1")
+        self.broken("mine/op.lua:4: there is no attribute or dimension 'Q'", "local x = p.Q")
+        self.broken("mine/op.lua:4: there is no tensor or buffer 'z'", 'plan:fill("z", 0)')
+        self.broken("mine/op.lua:4:", 'plan:buffer("b", "f32", nil)')
+        self.broken("mine/op.lua:7: nothing fills the hole ${size}", cuda="y[0] = ${size};")
+
+    def test_compile_errors_point_into_the_template(self):
+        self.broken('mine/op.lua(7): error: identifier "nonsense" is undefined', "", "nonsense();", "compile")
+        self.broken("mine/op.lua:7:", "", "nonsense();", "check", "--device", "sim")
+
+    def test_the_sandbox_has_no_way_out(self):
+        for name in "os", "io", "debug", "dofile", "loadfile", "package", "collectgarbage", "_G", "xpcall":
+            self.broken(f"unknown name '{name}'", f"local x = {name}")
+        self.broken("attempt to call a nil value (field 'random')", "math.random()")
+        self.broken("attempt to load a binary chunk", 'assert(load("\\27Lua"))')
+        self.broken("finalizers", "setmetatable({}, { __gc = function() end })")
+
+    def test_time_and_memory_are_capped(self):
+        self.broken("mine/op.lua:4: stopped after", "while true do pcall(function() while true do end end) end")
+        self.broken("more than 256 MiB", 'local t = {} for i = 1, 1e9 do t[i] = ("x"):rep(1e6) end')
+        self.broken("stack overflow", "local function f() return 1 + f() end f()")
+
+    def test_a_broken_op_hides_no_other(self):
+        self.write("ops/later.lua", "return { api = 2 }")
+        about = {row["name"]: row["about"] for row in self.report("ops", "--ops", "ops")["ops"]}
+        self.assertIn("api is 2", about["later"])
+        self.assertIn("conv.forward", about)
+
+    def test_a_file_saved_on_windows(self):
+        self.write("ops/mine/op.lua", "\ufeff" + (OP % ("", "")).replace("\n", "\r\n"))
+        self.assertIn('#line 6 "mine/op.lua"', self.kiln("emit", "mine.op", "--ops", "ops", "--lines").stdout)
+
+
+class Source(Case):
+    def source(self, *words, **env):
+        return self.report("emit", *words, "--lines", **env)["source"]
+
+    def test_it_depends_on_no_run_path_size_or_split(self):
+        config = "tile_m=64,tile_n=32,tile_k=32,warps=4,stages=3,split_k="
+        sources = {self.source("conv.forward", f"N={n}", "--config", config + k) for n, k in ((1, "1"), (10**9, "4"))}
+        self.assertEqual(len(sources), 1)
+        shutil.copytree(TESTS / "ops", self.folder / "elsewhere")
+        self.assertEqual(self.source("test.primitives"), self.source("test.primitives", KILN_OP_PATH="elsewhere"))
+
+    def test_pairs_has_one_order(self):
+        lua = "local s = '' for k in pairs { z = 1, b = 1, [2] = 1, a = 1, 1 } do s = s .. k end plan:include('// ' .. s)"
+        self.write("ops/mine/op.lua", OP % (lua, ""))
+        self.assertIn("// 12abz", self.source("mine.op", "--ops", "ops"))
+
+    def test_it_is_a_pipelined_tensor_core_kernel_with_no_header(self):
+        source = self.kiln("emit", "conv.forward").stdout
+        for instruction in "cp.async.cg", "ldmatrix", "mma.sync.aligned.m16n8k16":
+            self.assertIn(instruction, source)
+        self.assertIsNone(re.search(r"#include|#line|\$\{", source))
+
+    def test_defaults_compile_for_each_architecture_within_its_limits(self):
+        problems = "Ci=128 with=bias", "dtype=bf16 Ci=3 Co=32 V=125", "dtype=f32 tf32=true", "dtype=f32 N=100"
+        for arch, kib in SHARED_LIMITS.items():
+            for problem in ["conv.neighbors", *(f"conv.forward {settings}" for settings in problems)]:
+                for kernel in self.report("compile", problem, "--arch", arch)["kernels"]:
+                    self.assertLessEqual(kernel["shared_bytes"], kib * 1024)
+                    self.assertLessEqual(kernel["spill_bytes"] or 0, 64, (arch, problem))
+
+
+main()
