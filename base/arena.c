@@ -42,14 +42,14 @@ char *kiln_arena_format(struct arena *arena, const char *format, ...) {
     return text;
 }
 
-const char **kiln_arena_split(struct arena *arena, const char *list) {
+const char **kiln_arena_split(struct arena *arena, const char *list, const char *marks) {
     size_t length = strlen(list);
     char *copy = kiln_arena_copy(arena, list, length);
     const char **entries = kiln_arena_alloc(arena, length / 2 + 2, sizeof *entries);
     if (!copy || !entries) return NULL;
     char *rest = NULL;
     size_t count = 0;
-    for (char *entry = strtok_r(copy, ":", &rest); entry; entry = strtok_r(NULL, ":", &rest))
+    for (char *entry = strtok_r(copy, marks, &rest); entry; entry = strtok_r(NULL, marks, &rest))
         entries[count++] = entry;
     return entries;
 }

@@ -13,8 +13,8 @@ void *kiln_arena_alloc(struct arena *arena, size_t count, size_t size);
 char *kiln_arena_copy(struct arena *arena, const void *bytes, size_t size);
 char *kiln_arena_format(struct arena *arena, const char *format, ...) KILN_PRINTF(2);
 
-/* Splits a colon-separated list into a NULL-terminated array, leaving out empty entries. */
-const char **kiln_arena_split(struct arena *arena, const char *list);
+/* Splits a list at any of `marks` into a NULL-terminated array, leaving out empty entries. */
+const char **kiln_arena_split(struct arena *arena, const char *list, const char *marks);
 
 /* Reads a whole file. On failure, errno says why. */
 char *kiln_arena_read(struct arena *arena, const char *path, size_t *size);

@@ -5,20 +5,15 @@
 #include <string.h>
 #include <strings.h>
 
-/* DLPack's type codes. */
-enum { DL_INT = 0, DL_UINT = 1, DL_FLOAT = 2, DL_BFLOAT = 4, DL_BOOL = 6 };
-
 static const struct {
     const char *name;
-    uint8_t size, code;
+    size_t size;
 } dtypes[] = {
-    [KILN_NO_DTYPE] = {"none", 0, 0},  [KILN_BOOL] = {"bool", 1, DL_BOOL},
-    [KILN_U8] = {"u8", 1, DL_UINT},    [KILN_I8] = {"i8", 1, DL_INT},
-    [KILN_U16] = {"u16", 2, DL_UINT},  [KILN_I16] = {"i16", 2, DL_INT},
-    [KILN_U32] = {"u32", 4, DL_UINT},  [KILN_I32] = {"i32", 4, DL_INT},
-    [KILN_U64] = {"u64", 8, DL_UINT},  [KILN_I64] = {"i64", 8, DL_INT},
-    [KILN_F16] = {"f16", 2, DL_FLOAT}, [KILN_BF16] = {"bf16", 2, DL_BFLOAT},
-    [KILN_F32] = {"f32", 4, DL_FLOAT}, [KILN_F64] = {"f64", 8, DL_FLOAT},
+    [KILN_NO_DTYPE] = {"none", 0}, [KILN_BOOL] = {"bool", 1}, [KILN_U8] = {"u8", 1},
+    [KILN_I8] = {"i8", 1},         [KILN_U16] = {"u16", 2},   [KILN_I16] = {"i16", 2},
+    [KILN_U32] = {"u32", 4},       [KILN_I32] = {"i32", 4},   [KILN_U64] = {"u64", 8},
+    [KILN_I64] = {"i64", 8},       [KILN_F16] = {"f16", 2},   [KILN_BF16] = {"bf16", 2},
+    [KILN_F32] = {"f32", 4},       [KILN_F64] = {"f64", 8},
 };
 
 static size_t entry(kiln_dtype dtype) { return (size_t)dtype < KILN_COUNT(dtypes) ? dtype : 0; }
@@ -37,7 +32,7 @@ _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "as on every host that
 
 bool kiln_read_integer(const void *from, kiln_dtype dtype, int64_t *value) {
     size_t size = kiln_dtype_size(dtype);
-    bool negative = dtypes[entry(dtype)].code == DL_INT && ((const int8_t *)from)[size - 1] < 0;
+    bool negative = kiln_dtype_name(dtype)[0] == 'i' && ((const int8_t *)from)[size - 1] < 0;
     *value = negative ? -1 : 0;
     memcpy(value, from, size);
     return negative || *value >= 0;
@@ -103,40 +98,4 @@ struct shape_text kiln_shape_text(const int64_t *shape, int rank) {
                                  d ? "," : "", shape[d]);
     out.text[used] = ']';
     return out;
-}
-
-/* The layout of DLPack's DLTensor, which its ABI fixes. */
-struct dl_tensor {
-    char *data;
-    int32_t device_type, device_id, rank;
-    uint8_t code, bits;
-    uint16_t lanes;
-    const int64_t *shape, *strides;
-    uint64_t byte_offset;
-};
-
-kiln_status kiln_tensor_from_dlpack(const void *dl_tensor, kiln_tensor *tensor) {
-    if (!dl_tensor || !tensor) return KILN_BAD_INPUT("kiln_tensor_from_dlpack: a pointer is NULL");
-    struct dl_tensor dl;
-    memcpy(&dl, dl_tensor, sizeof dl);
-    kiln_tensor made = {.data = dl.data ? dl.data + dl.byte_offset : NULL, .rank = dl.rank};
-    for (size_t i = 1; i < KILN_COUNT(dtypes); i++)
-        if (dtypes[i].code == dl.code && dtypes[i].size * 8 == dl.bits && dl.lanes == 1)
-            made.dtype = (kiln_dtype)i;
-    if (!made.dtype)
-        return KILN_BAD_INPUT("Kiln has no dtype for DLPack's code %d with %d bits and %d lanes",
-                              dl.code, dl.bits, dl.lanes);
-    for (int d = 0; d < dl.rank && d < KILN_MAX_RANK; d++) {
-        made.shape[d] = dl.shape[d];
-        made.strides[d] = dl.strides ? dl.strides[d] : 0;
-        /* To DLPack, all zeros is a broadcast scalar. This keeps it from reading as packed. */
-        if (dl.strides && d == dl.rank - 1 && dl.shape[d] == 1) made.strides[d] = 1;
-    }
-    struct layout layout;
-    KILN_TRY(kiln_tensor_layout("the DLPack tensor", &made, &layout));
-    if (dl.strides && dl.rank && layout.bytes && made.strides[dl.rank - 1] == 0)
-        return KILN_BAD_INPUT("the DLPack tensor is broadcast along its last dimension");
-    memcpy(made.strides, layout.strides, (size_t)dl.rank * sizeof *made.strides);
-    *tensor = made;
-    return KILN_OK;
 }

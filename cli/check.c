@@ -80,7 +80,7 @@ static kiln_status check_batch(struct checker *checker, const struct configs *co
     struct batch *batch = NULL;
     kiln_status status = kiln_batch_start(&job->visit, &job->binding, configs, INFINITY, &batch);
     if (!status && !checker->bench) { /* while the first configs compile */
-        status = kiln_workbench_open(&job->visit, &job->binding, job->given, &checker->bench);
+        status = kiln_workbench_open(&job->visit, &job->binding, job->given, false, &checker->bench);
         if (!status) status = kiln_workbench_expect(checker->bench, NULL);
     }
     for (int i = 0; !status && i < configs->count; i++)
@@ -125,9 +125,12 @@ static kiln_status check(struct job *job, json_t **report) {
     if (!status || failed)
         *report = cli_job_report(job, "{s:i, s:i, s:f, s:O}", "checked", checker.checked, "failed",
                                  failed, "worst_error", checker.worst_error, "failures", checker.failures);
+    json_t *first = json_object_get(json_array_get(checker.failures, 0), "reason");
+    if (!status && failed)
+        status = KILN_FAIL(KILN_ERROR_MISMATCH, "%d of %d configs failed. The first: %s", failed,
+                           checker.total, json_string_value(first));
     json_decref(checker.failures);
-    if (status || !failed) return status;
-    return KILN_FAIL(KILN_ERROR_MISMATCH, "%d of %d configs failed", failed, checker.total);
+    return status;
 }
 
 kiln_status cli_check(struct invocation *call, json_t **report) {

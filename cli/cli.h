@@ -8,8 +8,8 @@
 
 struct invocation {
     const char *problem; /* the positional words as one string, with --config; NULL if none */
-    const char **inputs; /* ends with NULL */
-    const char *output, *want, *arch;
+    const char **inputs, **wanted; /* each ends with NULL */
+    const char *output, *arch;
     double budget;
     int sample, repeat;
     bool json, verbose, lines, all_configs;

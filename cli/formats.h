@@ -15,7 +15,8 @@ struct tensors {
 bool cli_is_npy(const char *bytes, size_t size);
 kiln_status cli_read_npy(char *bytes, size_t size, struct arena *arena, kiln_tensor *tensor);
 
-kiln_status cli_read_safetensors(char *bytes, size_t size, struct arena *arena,
+/* With `pick`, it reads that tensor alone, or else the file's only one under that name. */
+kiln_status cli_read_safetensors(char *bytes, size_t size, const char *pick, struct arena *arena,
                                  struct tensors *tensors);
 
 /* The file appears whole, or whatever was at `path` stays as it was. */

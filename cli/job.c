@@ -34,13 +34,9 @@ static kiln_status parse_file(struct job *job, const char *name, char *bytes, si
         return add_arg(job, arg);
     }
     struct tensors tensors;
-    KILN_TRY(cli_read_safetensors(bytes, size, arena, &tensors));
-    size_t before = job->count;
-    for (size_t i = 0; i < tensors.count; i++) { /* with a name, it picks one tensor */
-        if (name && tensors.count == 1) tensors.items[i].name = name;
-        if (!name || strcmp(name, tensors.items[i].name) == 0) KILN_TRY(add_arg(job, tensors.items[i]));
-    }
-    return job->count > before ? KILN_OK : KILN_BAD_INPUT("it has no tensor %s", name ? name : "at all");
+    KILN_TRY(cli_read_safetensors(bytes, size, name, arena, &tensors));
+    for (size_t i = 0; i < tensors.count; i++) KILN_TRY(add_arg(job, tensors.items[i]));
+    return tensors.count ? KILN_OK : KILN_BAD_INPUT("it has no tensor %s", name ? name : "at all");
 }
 
 static kiln_status read_input(struct job *job, const char *path) {
@@ -59,12 +55,10 @@ static kiln_status read_input(struct job *job, const char *path) {
     return status ? KILN_FAIL(status, "%s: %s", path, kiln_last_error()) : KILN_OK;
 }
 
-static kiln_status add_wanted(struct job *job, const char *want) {
-    char *list = kiln_arena_format(&job->call->arena, "%s", want), *rest = NULL;
-    if (!list) return KILN_NO_MEMORY();
-    for (char *name = strtok_r(list, ", ", &rest); name; name = strtok_r(NULL, ", ", &rest))
-        if (!find_arg(job, name)) KILN_TRY(add_arg(job, (kiln_arg){.name = name}));
-    return KILN_OK;
+static bool is_wanted(const struct job *job, const char *name) {
+    for (const char **wanted = job->call->wanted; *wanted; wanted++)
+        if (strcmp(*wanted, name) == 0) return true;
+    return false;
 }
 
 /* NumPy makes int64 unless told otherwise, so integers are converted wherever they fit. */
@@ -95,7 +89,8 @@ static kiln_status read_and_bind(struct job *job) {
     struct invocation *call = job->call;
     for (const char **input = call->inputs; *input; input++) KILN_TRY(read_input(job, *input));
     job->input_count = job->count;
-    if (call->want) KILN_TRY(add_wanted(job, call->want));
+    for (const char **name = call->wanted; *name; name++)
+        if (!find_arg(job, *name)) KILN_TRY(add_arg(job, (kiln_arg){.name = *name}));
 
     kiln_arg shapes[KILN_COUNT(job->args)]; /* where a file's bytes happen to lie means nothing */
     for (size_t i = 0; i < job->count; i++) {
@@ -108,6 +103,8 @@ static kiln_status read_and_bind(struct job *job) {
         const struct slot *slot = &job->binding.slots[s];
         kiln_arg *arg = find_arg(job, slot->name);
         if (!arg || arg >= job->args + job->input_count) continue;
+        if (slot->role == ROLE_IN && is_wanted(job, slot->name))
+            return KILN_BAD_INPUT("%s: --want takes outputs, and %s is an input", job->binding.op, slot->name);
         if (slot->role == ROLE_OUT)
             return KILN_BAD_INPUT("%s: %s is an output, so it cannot be read from a file",
                                   job->binding.op, slot->name);

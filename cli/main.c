@@ -106,8 +106,13 @@ static kiln_status extend(struct invocation *call, const char **list, char mark,
     return *list ? KILN_OK : KILN_NO_MEMORY();
 }
 
+/* The values of the flags that may be repeated and hold lists, joined by commas. */
+struct lists {
+    const char *config, *want;
+};
+
 static kiln_status apply(struct invocation *call, const struct flag *flag, const char *value,
-                         const char **config) {
+                         struct lists *lists) {
     const char **input = call->inputs;
     switch (flag->code) {
     case 'i':
@@ -115,10 +120,10 @@ static kiln_status apply(struct invocation *call, const struct flag *flag, const
         *input = value;
         break;
     case 'o': call->output = value; break;
-    case 'w': return extend(call, &call->want, ',', value);
+    case 'w': return extend(call, &lists->want, ',', value);
     case 'd': call->options.device = value; break;
     case 'a': call->arch = value; break;
-    case 'c': return extend(call, config, ',', value);
+    case 'c': return extend(call, &lists->config, ',', value);
     case 'l': call->lines = true; break;
     case 's': return read_count(flag->name, value, &call->sample);
     case 'A': call->all_configs = true; break;
@@ -145,23 +150,25 @@ static kiln_status parse(const struct command *command, int argc, char **argv,
     call->inputs = kiln_arena_alloc(&call->arena, (size_t)argc, sizeof *call->inputs);
     if (!call->inputs) return KILN_NO_MEMORY();
 
-    const char *config = NULL;
-    for (int code; (code = getopt_long(argc, argv, "-:h", known, NULL)) != -1;) {
-        if (code == ':') return KILN_BAD_INPUT("%s needs a value", argv[optind - 1]);
+    struct lists lists = {0};
+    for (int code, at = 1; (code = getopt_long(argc, argv, "-:h", known, NULL)) != -1; at = optind) {
+        if (code == ':') return KILN_BAD_INPUT("%s needs a value", argv[at]);
         if (code == '?')
             return KILN_BAD_INPUT("%s has no option %s; see `kiln %s --help`", command->name,
-                                  argv[optind - 1], command->name);
+                                  argv[at], command->name);
         if (code == 1) KILN_TRY(add_word(call, optarg));
         *help |= code == 'h';
         for (const struct flag *flag = flags; flag < flags + KILN_COUNT(flags); flag++)
-            if (flag->code == code) KILN_TRY(apply(call, flag, optarg, &config));
+            if (flag->code == code) KILN_TRY(apply(call, flag, optarg, &lists));
     }
     for (; optind < argc; optind++) KILN_TRY(add_word(call, argv[optind]));
     if (*help) return KILN_OK;
     if (!call->problem && strcmp(command->words, PROBLEM) == 0)
         return KILN_BAD_INPUT("%s needs an op; `kiln ops` lists them", command->name);
-    if (!config) return KILN_OK;
-    const char *setting = kiln_arena_format(&call->arena, "config=%s", config);
+    call->wanted = kiln_arena_split(&call->arena, lists.want ? lists.want : "", ", ");
+    if (!call->wanted) return KILN_NO_MEMORY();
+    if (!lists.config) return KILN_OK;
+    const char *setting = kiln_arena_format(&call->arena, "config=%s", lists.config);
     return setting ? add_word(call, setting) : KILN_NO_MEMORY();
 }
 

@@ -6,7 +6,6 @@
 #include "runtime/solver.h"
 
 #include <errno.h>
-#include <libgen.h>
 #include <string.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -18,6 +17,10 @@ static kiln_status compute(struct job *job, const struct solution **solution) {
             return KILN_BAD_INPUT("%s: the tensor %s is missing; give it with --in", job->binding.op,
                                   slot->name);
     }
+    for (int v = 0; v < job->binding.variable_count; v++)
+        if (job->binding.variables[v].required)
+            return KILN_BAD_INPUT("%s: the scalar %s is missing; give it as name=value", job->binding.op,
+                                  job->binding.variables[v].name);
     if (!job->given) kiln_frame_init(&job->binding, &job->frame);
     KILN_TRY(kiln_solve(&job->visit, &job->binding, job->given, solution));
     for (int s = 0; s < job->binding.slot_count; s++) {
@@ -72,9 +75,10 @@ static kiln_status check_destination(struct invocation *call) {
     struct stat about;
     if (stat(path, &about) == 0 && !S_ISREG(about.st_mode))
         return KILN_BAD_INPUT("cannot write %s: it is not a regular file", path);
-    char *copy = kiln_arena_format(&call->arena, "%s", path);
-    if (!copy) return KILN_NO_MEMORY();
-    if (access(dirname(copy), W_OK) != 0) return KILN_BAD_INPUT("cannot write %s: %s", path, strerror(errno));
+    const char *slash = strrchr(path, '/');
+    const char *folder = kiln_arena_format(&call->arena, "%.*s.", slash ? (int)(slash + 1 - path) : 0, path);
+    if (!folder) return KILN_NO_MEMORY();
+    if (access(folder, W_OK) != 0) return KILN_BAD_INPUT("cannot write %s: %s", path, strerror(errno));
     return KILN_OK;
 }
 

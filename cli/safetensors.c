@@ -45,23 +45,24 @@ static kiln_status read_entry(json_t *entry, char *data, size_t held, kiln_arg *
     return KILN_OK;
 }
 
-static kiln_status read_entries(json_t *header, char *data, size_t held, struct arena *arena,
+static kiln_status read_entries(json_t *header, const char *pick, char *data, size_t held, struct arena *arena,
                                 struct tensors *tensors) {
     const char *name = NULL;
     json_t *entry = NULL;
     if (!json_is_object(header)) return KILN_BAD_INPUT("its header is not a JSON object");
     *tensors = (struct tensors){kiln_arena_alloc(arena, json_object_size(header), sizeof(kiln_arg)), 0};
     if (!tensors->items) return KILN_NO_MEMORY();
+    json_object_del(header, "__metadata__");
     json_object_foreach(header, name, entry) {
-        if (strcmp(name, "__metadata__") == 0) continue;
+        if (pick && json_object_size(header) > 1 && strcmp(name, pick) != 0) continue;
         kiln_arg *arg = &tensors->items[tensors->count++];
-        arg->name = kiln_arena_format(arena, "%s", name);
+        arg->name = kiln_arena_format(arena, "%s", pick ? pick : name);
         KILN_TRY(arg->name ? read_entry(entry, data, held, arg) : KILN_NO_MEMORY());
     }
     return KILN_OK;
 }
 
-kiln_status cli_read_safetensors(char *bytes, size_t size, struct arena *arena,
+kiln_status cli_read_safetensors(char *bytes, size_t size, const char *pick, struct arena *arena,
                                  struct tensors *tensors) {
     uint64_t length = 0;
     if (size <= LENGTH_SIZE) return KILN_BAD_INPUT("it is %s", size ? "cut off before its header" : "empty");
@@ -74,7 +75,7 @@ kiln_status cli_read_safetensors(char *bytes, size_t size, struct arena *arena,
     json_error_t error;
     json_t *header = json_loadb(bytes + LENGTH_SIZE, length, JSON_REJECT_DUPLICATES, &error);
     if (!header) return KILN_BAD_INPUT("its header is not valid JSON: %s", error.text);
-    kiln_status status = read_entries(header, bytes + LENGTH_SIZE + length,
+    kiln_status status = read_entries(header, pick, bytes + LENGTH_SIZE + length,
                                       size - LENGTH_SIZE - length, arena, tensors);
     json_decref(header);
     return status;

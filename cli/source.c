@@ -69,7 +69,7 @@ kiln_status cli_emit(struct invocation *call, json_t **report) {
         *report = begin_report(&emitted);
         json_object_set_new(*report, "source", cli_text(source));
     } else {
-        printf("// %s for %s\n%s", emitted.config, kiln_target_name(&emitted.target).text, source);
+        printf("// For %s%s%s\n%s", kiln_target_name(&emitted.target).text, *emitted.config ? ", with " : "", emitted.config, source);
     }
     return KILN_OK;
 }

@@ -1,6 +1,7 @@
 /* kiln tune and kiln bench. */
 #include "cli/job.h"
 #include "runtime/inspect.h"
+#include "runtime/loader.h"
 #include "runtime/solver.h"
 #include "runtime/tuner.h"
 #include "runtime/workbench.h"
@@ -38,6 +39,8 @@ static kiln_status tune(struct job *job, json_t **report) {
     struct effort effort = {call->budget > 0 ? call->budget : TUNE_SECONDS, TUNE_CANDIDATES, true};
     struct tuning tuning;
     KILN_TRY(kiln_tune(&job->visit, &job->binding, job->given, &effort, &call->arena, &tuning));
+    struct program validator; /* so that the database serves `kiln run` where nothing can compile */
+    KILN_TRY(kiln_prepare(&job->visit, &job->binding, PROGRAM_VALIDATE, NULL, &call->arena, &validator));
     const char *database = call->context->options.database;
     *report = cli_job_report(
         job, "{s:o, s:s, s:f, s:o, s:i, s:o}", "key", cli_text(job->binding.key), "config",
@@ -80,7 +83,7 @@ static kiln_status measure(struct job *job, struct workbench *bench, json_t **re
 
 static kiln_status bench(struct job *job, json_t **report) {
     struct workbench *bench = NULL;
-    kiln_status status = kiln_workbench_open(&job->visit, &job->binding, job->given, &bench);
+    kiln_status status = kiln_workbench_open(&job->visit, &job->binding, job->given, false, &bench);
     if (!status) status = measure(job, bench, report);
     kiln_workbench_close(bench);
     return status;

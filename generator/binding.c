@@ -52,18 +52,21 @@ static void ask(lua_State *L, const struct question *question) {
     lua_setfield(L, -2, "args");
 }
 
+static union value get_value(struct reader *reader, const char *key, bool real) {
+    if (real) return (union value){.real = kiln_get_real(reader, key)};
+    return (union value){.integer = kiln_get_integer(reader, key)};
+}
+
 static void read_variable(struct reader *reader, void *item) {
     static const char *const kinds[] = {"internal", "dimension", "integer", "real", NULL};
     struct variable *variable = item;
     variable->name = kiln_get_text(reader, "name");
     variable->kind = kiln_get_choice(reader, "kind", kinds);
-    if (variable->kind == VARIABLE_REAL) {
-        variable->value.real = kiln_get_real(reader, "value");
-        return;
-    }
-    variable->value.integer = kiln_get_integer(reader, "value");
-    variable->min = kiln_get_integer(reader, "min");
-    variable->max = kiln_get_integer(reader, "max");
+    variable->required = kiln_get_flag(reader, "required");
+    variable->value = get_value(reader, "value", variable->kind == VARIABLE_REAL);
+    variable->min = get_value(reader, "min", variable->kind == VARIABLE_REAL);
+    variable->max = get_value(reader, "max", variable->kind == VARIABLE_REAL);
+    if (variable->kind == VARIABLE_REAL) return;
     variable->low = kiln_get_integer(reader, "low");
     variable->high = kiln_get_integer(reader, "high");
 }
@@ -84,7 +87,9 @@ static void read_slot(struct reader *reader, void *item) {
     slot->dtype = kiln_get_dtype(reader, "dtype");
     slot->rank =
         kiln_get_array(reader, "axes", read_axis, slot->axes, sizeof *slot->axes, KILN_MAX_RANK);
-    slot->strides = kiln_get_int(reader, "strides", -1, reader->variable_count + 1 - slot->rank);
+    int last_stride = reader->variable_count + 1 - slot->rank;
+    slot->strides = kiln_get_int(reader, "strides", -1, last_stride < 0 ? -1 : last_stride);
+    slot->sampled = kiln_get_flag(reader, "sampled");
     slot->best_align = kiln_get_int(reader, "best_align", 1, 16);
     slot->may_alias = kiln_get_flag(reader, "may_alias");
     slot->compare_as = kiln_get_dtype(reader, "compare_as");

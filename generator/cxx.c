@@ -11,14 +11,14 @@
 
 /* A sanitized Kiln builds sanitized kernels, so that the simulator catches stray accesses. */
 #ifdef KILN_SANITIZE
-#define SANITIZE ":-g1:-fsanitize=address,undefined:-fno-sanitize-recover=all"
+#define SANITIZE " -g1 -fsanitize=address,undefined -fno-sanitize-recover=all"
 #else
 #define SANITIZE ""
 #endif
 
-/* Colon-separated. CUDA code puns types freely, hence no strict aliasing. */
-const char kiln_cxx_options[] = "-std=c++17:-O1:-w:-shared:-fPIC:-pthread:-fvisibility=hidden:"
-                                "-fno-exceptions:-fno-strict-aliasing:-ffp-contract=off" SANITIZE;
+/* CUDA code puns types freely, hence no strict aliasing. */
+const char kiln_cxx_options[] = "-std=c++17 -O1 -w -shared -fPIC -pthread -fvisibility=hidden "
+                                "-fno-exceptions -fno-strict-aliasing -ffp-contract=off" SANITIZE;
 
 const char *kiln_cxx_command(void) { return kiln_env("KILN_CXX", "c++"); }
 
@@ -44,7 +44,7 @@ static kiln_status spawn(const char **argv, const char *log, bool *succeeded) {
 
 static kiln_status run(struct build *build, const char *source, const char *library,
                        const char *log) {
-    const char **options = kiln_arena_split(&build->arena, kiln_cxx_options);
+    const char **options = kiln_arena_split(&build->arena, kiln_cxx_options, " ");
     if (!options) return KILN_NO_MEMORY();
     const char *argv[32] = {kiln_cxx_command(), source, "-o", library};
     for (int i = 0; options[i]; i++) argv[4 + i] = options[i];

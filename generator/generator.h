@@ -36,8 +36,9 @@ struct target {
 struct variable {
     const char *name;
     enum { VARIABLE_INTERNAL, VARIABLE_DIMENSION, VARIABLE_INTEGER, VARIABLE_REAL } kind;
-    union value value; /* in the call that was bound */
-    int64_t min, max;  /* for which a plan is correct */
+    bool required;        /* a scalar that has no value yet, so that each launch must pass it */
+    union value value;    /* in the call that was bound */
+    union value min, max; /* for which a plan is correct */
     int64_t low, high; /* for which this problem has this key */
 };
 
@@ -57,7 +58,8 @@ struct slot {
     struct axis axes[KILN_MAX_RANK];
     int strides;    /* the first variable of its outer strides, or -1 if it must be packed */
     int best_align; /* the alignment, in bytes, beyond which the op gains nothing */
-    bool may_alias;
+    bool may_alias; /* it may be the very same memory as another tensor */
+    bool sampled;   /* tuning takes it from the op's sample, and never from the caller */
     kiln_dtype compare_as;
     double tolerance;
 };

@@ -39,8 +39,9 @@ static void *allocate(void *user, void *block, size_t old_size, size_t size) {
         generator->memory = others;
         return NULL;
     }
-    generator->over_limit = size > MEMORY_LIMIT - others;
-    void *moved = generator->over_limit ? NULL : realloc(block, size);
+    bool denied = size > MEMORY_LIMIT - others;
+    generator->over_limit |= denied;
+    void *moved = denied ? NULL : realloc(block, size);
     if (moved) generator->memory = others + size;
     return moved;
 }
@@ -138,6 +139,7 @@ kiln_status kiln_sandbox_ask(struct generator *generator, const struct question 
     locale_t theirs = uselocale(generator->locale);
     lua_State *L = generator->L;
     generator->ticks = 0;
+    generator->over_limit = false;
     lua_sethook(L, tick, LUA_MASKCOUNT, INSTRUCTIONS_PER_TICK);
     lua_pushcfunction(L, explain);
     lua_pushcfunction(L, converse);
@@ -154,7 +156,7 @@ kiln_status kiln_generator_open(const char *op_path, struct generator **generato
     struct generator *made = calloc(1, sizeof *made);
     if (!made) return KILN_NO_MEMORY();
     pthread_mutex_init(&made->lock, NULL);
-    made->folders = kiln_arena_split(&made->arena, op_path);
+    made->folders = kiln_arena_split(&made->arena, op_path, ":");
     made->locale = newlocale(LC_ALL_MASK, "C", (locale_t)0);
     made->L = lua_newstate(allocate, made);
     if (!made->folders || !made->locale || !made->L) {

@@ -92,18 +92,27 @@ static struct device *find_device(kiln_context *context, uint64_t identity, stru
     return device;
 }
 
+static kiln_status open_device(kiln_context *context, kiln_stream stream, struct cuda_place *place,
+                               struct device **device) {
+    bool cuda = context->choice.kind == DEVICE_CUDA;
+    if (cuda) KILN_TRY(kiln_cuda_locate(context->choice.ordinal, stream, place));
+    *device = find_device(context, place->identity, NULL);
+    if (*device) return KILN_OK;
+    struct device *fresh = NULL;
+    KILN_TRY(cuda ? kiln_cuda_open(place, &fresh) : kiln_host_open(&context->choice, &fresh));
+    *device = find_device(context, place->identity, fresh);
+    if (*device != fresh) fresh->ops->close(fresh); /* another thread was quicker */
+    return KILN_OK;
+}
+
 kiln_status kiln_enter(kiln_context *context, kiln_stream stream, struct visit *visit) {
     *visit = (struct visit){.stream = stream};
     if (!context) return KILN_BAD_INPUT("the context is NULL");
     struct cuda_place place = {0};
-    bool cuda = context->choice.kind == DEVICE_CUDA;
-    if (cuda) KILN_TRY(kiln_cuda_locate(context->choice.ordinal, stream, &place));
-    struct device *device = find_device(context, place.identity, NULL), *fresh = NULL;
-    if (!device) {
-        KILN_TRY(cuda ? kiln_cuda_open(&place, &fresh) : kiln_host_open(&context->choice, &fresh));
-        device = find_device(context, place.identity, fresh);
-        if (device != fresh) fresh->ops->close(fresh); /* another thread was quicker */
-    }
+    struct device *device = NULL;
+    kiln_status status = open_device(context, stream, &place, &device);
+    kiln_cuda_vacate(&place);
+    KILN_TRY(status);
     KILN_TRY(device->ops->enter(device, &visit->switched));
     visit->device = device;
     visit->capture_mode = device->ops->swap_capture_mode(0);

@@ -7,7 +7,7 @@
 #include <pthread.h>
 #include <stdatomic.h>
 
-enum { KILN_PLAN_CHAINS = 256 };
+enum { KILN_PLAN_CHAINS = 1024 };
 
 struct kiln_context {
     /* Fixed at creation. The environment and the defaults are folded into `options`, except that
@@ -20,7 +20,7 @@ struct kiln_context {
 
     pthread_mutex_t lock; /* over the lists here and in the devices; only ever held briefly */
     struct device *devices;
-    kiln_plan *plans[KILN_PLAN_CHAINS]; /* kiln_run's, by a hash of the problem string */
+    kiln_plan *plans[KILN_PLAN_CHAINS]; /* kiln_run's, by a hash of the call */
 
     pthread_mutex_t tuning; /* one search at a time, or they would spoil each other's timings */
     atomic_uint_fast64_t compiled, timed;

@@ -8,9 +8,6 @@
 /* Workspace that Kiln's own pool keeps between calls. The default pool would keep none. */
 static const cuuint64_t POOL_RESERVE = UINT64_C(256) << 20;
 
-/* Marks the identity of a primary context that Kiln chose, as apart from the driver's own ids. */
-static const uint64_t PRIMARY = UINT64_C(1) << 63;
-
 struct gpu {
     struct device device;
     CUcontext context;
@@ -179,24 +176,29 @@ kiln_status kiln_cuda_locate(int ordinal, kiln_stream stream, struct cuda_place 
     if (context && ordinal >= 0) KILN_TRY(ordinal_of(context, &found));
     if (found != ordinal && own_stream)
         return KILN_BAD_INPUT("the stream is on cuda:%d, but the device is cuda:%d", found, ordinal);
+    *place = (struct cuda_place){.context = context, .ordinal = ordinal < 0 ? 0 : ordinal};
     if (!context || found != ordinal) {
-        ordinal = ordinal < 0 ? 0 : ordinal;
-        *place = (struct cuda_place){NULL, ordinal, PRIMARY | (uint64_t)ordinal};
-        return KILN_OK;
+        KILN_TRY(kiln_driver_has(place->ordinal));
+        KILN_TRY(CU(DevicePrimaryCtxRetain, (CUcontext *)&place->context, place->ordinal));
+        place->retained = true;
     }
     unsigned long long identity = 0; /* unlike its address, never used again for another context */
-    KILN_TRY(CU(CtxGetId, context, &identity));
-    *place = (struct cuda_place){context, ordinal, identity};
-    return KILN_OK;
+    kiln_status status = CU(CtxGetId, place->context, &identity);
+    place->identity = identity;
+    return status;
 }
 
-static kiln_status set_up(struct gpu *gpu) {
-    if (gpu->context) KILN_TRY(ordinal_of(gpu->context, &gpu->ordinal));
+void kiln_cuda_vacate(const struct cuda_place *place) {
+    if (place->retained) kiln_driver.DevicePrimaryCtxRelease(place->ordinal);
+}
+
+static kiln_status set_up(struct gpu *gpu, bool retain) {
+    KILN_TRY(ordinal_of(gpu->context, &gpu->ordinal));
     KILN_TRY(kiln_driver_describe(gpu->ordinal, &gpu->device));
     if (gpu->device.target.arch < 80)
         return KILN_FAIL(KILN_ERROR_UNAVAILABLE, "%s is sm_%d, and Kiln needs sm_80 or later",
                          gpu->device.model, gpu->device.target.arch);
-    if (!gpu->context) {
+    if (retain) {
         KILN_TRY(CU(DevicePrimaryCtxRetain, &gpu->context, gpu->ordinal));
         gpu->retained = true;
     }
@@ -214,9 +216,8 @@ kiln_status kiln_cuda_open(const struct cuda_place *place, struct device **devic
     gpu->device.ops = &cuda_ops;
     gpu->device.identity = place->identity;
     gpu->context = place->context;
-    gpu->ordinal = place->ordinal;
     int mode = cuda_swap_capture_mode(0);
-    kiln_status status = set_up(gpu);
+    kiln_status status = set_up(gpu, place->retained);
     cuda_swap_capture_mode(mode);
     if (status)
         cuda_close(&gpu->device);

@@ -90,12 +90,14 @@ kiln_status kiln_host_open(const struct device_choice *choice, struct device **d
 
 /* Which CUDA context a call belongs in: the stream's, else the thread's, else a GPU's primary one. */
 struct cuda_place {
-    void *context; /* NULL for the primary context of `ordinal` */
-    int ordinal;
+    void *context;
     uint64_t identity;
+    bool retained; /* it is the primary context of `ordinal`, held until kiln_cuda_vacate */
+    int ordinal;
 };
 
 kiln_status kiln_cuda_locate(int ordinal, kiln_stream stream, struct cuda_place *place);
+void kiln_cuda_vacate(const struct cuda_place *place);
 kiln_status kiln_cuda_open(const struct cuda_place *place, struct device **device);
 
 #endif

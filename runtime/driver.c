@@ -51,12 +51,16 @@ kiln_status kiln_driver_failure(CUresult result, const char *what) {
                      "%s: %s (CUDA error %d)", what, explain(result), (int)result);
 }
 
-kiln_status kiln_driver_describe(int ordinal, struct device *device) {
-    int count = 0, major = 0, minor = 0, l2 = 0, kilohertz = 0, memory_kilohertz = 0, bus_bits = 0;
+kiln_status kiln_driver_has(int ordinal) {
+    int count = 0;
     KILN_TRY(CU(DeviceGetCount, &count));
-    if (ordinal >= count)
-        return KILN_FAIL(KILN_ERROR_UNAVAILABLE, "there is no cuda:%d; the driver sees %d GPU%s",
-                         ordinal, count, count == 1 ? "" : "s");
+    if (ordinal < count) return KILN_OK;
+    return KILN_FAIL(KILN_ERROR_UNAVAILABLE, "there is no cuda:%d; the driver sees %d GPU%s", ordinal,
+                     count, count == 1 ? "" : "s");
+}
+
+kiln_status kiln_driver_describe(int ordinal, struct device *device) {
+    int major = 0, minor = 0, l2 = 0, kilohertz = 0, memory_kilohertz = 0, bus_bits = 0;
     struct target *target = &device->target;
     const struct {
         CUdevice_attribute name;

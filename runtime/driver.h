@@ -47,6 +47,9 @@ static inline kiln_status kiln_driver_check(CUresult result, const char *what) {
 /* CU(MemFree, pointer) calls cuMemFree, and gives a status. */
 #define CU(name, ...) kiln_driver_check(kiln_driver.name(__VA_ARGS__), "cu" #name)
 
+/* Succeeds if there is a GPU of that number. */
+kiln_status kiln_driver_has(int ordinal);
+
 struct device;
 
 /* Fills in a device's model, target and L2 size, without making a context. */

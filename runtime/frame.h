@@ -19,7 +19,7 @@ void kiln_frame_init(const struct binding *binding, struct frame *frame);
 
 enum match_flags {
     MATCH_NO_POINTERS = 1, /* they may be NULL or anything */
-    MATCH_NO_OUTPUTS = 2   /* outputs may be left out, and their pointers are not checked */
+    MATCH_NO_OUTPUTS = 2   /* outputs and scalars may be left out, and outputs need no pointers */
 };
 
 /* Checks that `args` are a call that plans of this binding can serve, and describes it. */

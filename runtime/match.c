@@ -1,16 +1,11 @@
-#include "base/tensor.h"
 #include "runtime/frame.h"
+#include "runtime/overlap.h"
 
 #include <inttypes.h>
+#include <math.h>
 #include <string.h>
 
 enum { ALIGN_VARIABLE = 0, MAX_ALIGN = 16 };
-
-/* An argument that has found its slot. */
-struct placed {
-    const kiln_tensor *tensor; /* NULL until then */
-    struct layout layout;
-};
 
 void kiln_frame_init(const struct binding *binding, struct frame *frame) {
     for (int s = 0; s < binding->slot_count; s++) frame->data[s] = NULL;
@@ -18,12 +13,15 @@ void kiln_frame_init(const struct binding *binding, struct frame *frame) {
 }
 
 static kiln_status read_scalar(const struct binding *binding, const kiln_arg *arg,
-                               struct frame *frame) {
+                               bool *passed, struct frame *frame) {
     int v = 0;
     while (v < binding->variable_count && (binding->variables[v].kind < VARIABLE_INTEGER ||
                                            strcmp(binding->variables[v].name, arg->name) != 0))
         v++;
     if (v == binding->variable_count) return KILN_BAD_INPUT("there is no scalar '%s'", arg->name);
+
+    if (passed[v]) return KILN_BAD_INPUT("'%s' is given twice", arg->name);
+    passed[v] = true;
 
     const void *data = arg->tensor.data;
     kiln_dtype dtype = arg->tensor.dtype;
@@ -93,7 +91,7 @@ static kiln_status check_alignment(const struct binding *binding, const struct s
     uint64_t size = kiln_dtype_size(slot->dtype), bits = MAX_ALIGN;
     if (pointer && placed->layout.bytes) bits |= (uintptr_t)placed->tensor->data;
     for (int d = 0; d < slot->rank - 1; d++) bits |= (uint64_t)placed->layout.strides[d] * size;
-    int64_t align = (int64_t)(bits & -bits), planned = binding->variables[ALIGN_VARIABLE].min;
+    int64_t align = (int64_t)(bits & -bits), planned = binding->variables[ALIGN_VARIABLE].min.integer;
     if (align >= slot->best_align) return KILN_OK;
     if (align < (int64_t)size)
         return KILN_BAD_INPUT("%s is not aligned to its %" PRIu64 "-byte elements", slot->name, size);
@@ -105,56 +103,38 @@ static kiln_status check_alignment(const struct binding *binding, const struct s
     return KILN_OK;
 }
 
-/* Each dimension must step over all that the dimensions of smaller stride reach. */
-static bool overlaps_itself(const struct placed *placed) {
-    const int64_t *shape = placed->tensor->shape, *strides = placed->layout.strides;
-    for (int d = 0; d < placed->tensor->rank; d++) {
-        int64_t reach = 0;
-        for (int e = 0; e < placed->tensor->rank; e++)
-            if (strides[e] < strides[d] || (strides[e] == strides[d] && e > d))
-                reach += strides[e] * (shape[e] - 1);
-        if (shape[d] > 1 && strides[d] <= reach) return true;
-    }
-    return false;
-}
-
-/* Strided tensors may interleave, as the column slices of one matrix do, so only a common first
- * element convicts them. */
-static bool overlap(const struct placed *a, const struct placed *b) {
-    uintptr_t x = (uintptr_t)a->tensor->data, y = (uintptr_t)b->tensor->data;
-    if (!a->layout.bytes || !b->layout.bytes) return false;
-    if (!a->layout.packed || !b->layout.packed) return x == y;
-    return x < y + b->layout.bytes && y < x + a->layout.bytes;
-}
-
 static kiln_status check_memory(const struct binding *binding, const struct placed *placed, int s) {
     const struct slot *slot = &binding->slots[s];
     if (!placed[s].tensor->data && placed[s].layout.bytes)
         return KILN_BAD_INPUT("%s has no data", slot->name);
     if (slot->role == ROLE_IN) return KILN_OK;
-    if (!placed[s].layout.packed && overlaps_itself(&placed[s]))
+    if (kiln_overlaps_itself(&placed[s]))
         return KILN_BAD_INPUT("%s is written, but its strides %s make it overlap itself", slot->name,
                               kiln_shape_text(placed[s].layout.strides, slot->rank).text);
-    for (int other = 0; other < binding->slot_count && !slot->may_alias; other++)
-        if (other != s && placed[other].tensor && overlap(&placed[s], &placed[other]))
+    for (int other = 0; other < binding->slot_count; other++) {
+        if (other == s || !placed[other].tensor || kiln_disjoint(&placed[s], &placed[other])) continue;
+        if (!slot->may_alias || !kiln_identical(&placed[s], &placed[other]))
             return KILN_BAD_INPUT("%s overlaps %s", slot->name, binding->slots[other].name);
+    }
     return KILN_OK;
 }
 
-static kiln_status check_ranges(const struct binding *binding, const struct frame *frame) {
-    for (int v = 0; v < binding->variable_count; v++) {
-        const struct variable *variable = &binding->variables[v];
-        int64_t value = frame->values[v].integer;
-        if (variable->kind != VARIABLE_REAL && (value < variable->min || value > variable->max))
-            return KILN_BAD_INPUT("%s is %" PRId64 "; expected %" PRId64 " to %" PRId64,
-                                  variable->name, value, variable->min, variable->max);
+static kiln_status check_range(const struct variable *variable, union value value) {
+    union value min = variable->min, max = variable->max;
+    if (variable->kind == VARIABLE_REAL) {
+        if (isfinite(value.real) && value.real >= min.real && value.real <= max.real) return KILN_OK;
+        return KILN_BAD_INPUT("%s is %g; expected a finite number from %g to %g", variable->name,
+                              value.real, min.real, max.real);
     }
-    return KILN_OK;
+    if (value.integer >= min.integer && value.integer <= max.integer) return KILN_OK;
+    return KILN_BAD_INPUT("%s is %" PRId64 "; expected %" PRId64 " to %" PRId64, variable->name,
+                          value.integer, min.integer, max.integer);
 }
 
 static kiln_status match(const struct binding *binding, const kiln_arg *args, size_t count,
                          unsigned flags, struct frame *frame) {
     struct placed placed[KILN_MAX_TENSORS];
+    bool passed[KILN_MAX_VARIABLES] = {0};
     for (int s = 0; s < binding->slot_count; s++) placed[s].tensor = NULL;
     kiln_frame_init(binding, frame);
     frame->values[ALIGN_VARIABLE].integer = MAX_ALIGN;
@@ -164,20 +144,16 @@ static kiln_status match(const struct binding *binding, const kiln_arg *args, si
         const kiln_arg *arg = &args[i];
         if (!arg->name) return KILN_BAD_INPUT("argument %zu has no name", i);
         if (arg->tensor.rank == KILN_SCALAR)
-            KILN_TRY(read_scalar(binding, arg, frame));
+            KILN_TRY(read_scalar(binding, arg, passed, frame));
         else if (arg->tensor.dtype != KILN_NO_DTYPE || !(flags & MATCH_NO_OUTPUTS))
             KILN_TRY(place(binding, arg, placed));
     }
-    for (int s = binding->slot_count - 1; s >= 0; s--) {
-        const struct slot *slot = &binding->slots[s];
-        if (placed[s].tensor)
-            read_variables(slot, &placed[s], frame);
-        else if (slot->role != ROLE_OUT || !(flags & MATCH_NO_OUTPUTS))
-            return KILN_BAD_INPUT("the tensor %s is missing", slot->name);
-    }
+    for (int s = binding->slot_count - 1; s >= 0; s--)
+        if (placed[s].tensor) read_variables(&binding->slots[s], &placed[s], frame);
     for (int s = 0; s < binding->slot_count; s++) {
         const struct slot *slot = &binding->slots[s];
-        if (!placed[s].tensor) continue;
+        if (!placed[s].tensor && slot->role == ROLE_OUT && flags & MATCH_NO_OUTPUTS) continue;
+        if (!placed[s].tensor) return KILN_BAD_INPUT("the tensor %s is missing", slot->name);
         bool pointer = !(flags & MATCH_NO_POINTERS) &&
                        (slot->role != ROLE_OUT || !(flags & MATCH_NO_OUTPUTS));
         KILN_TRY(check_shape(slot, placed[s].tensor, frame));
@@ -185,7 +161,13 @@ static kiln_status match(const struct binding *binding, const kiln_arg *args, si
         if (pointer) KILN_TRY(check_memory(binding, placed, s));
         frame->data[s] = placed[s].tensor->data;
     }
-    return check_ranges(binding, frame);
+    for (int v = 0; v < binding->variable_count; v++) {
+        const struct variable *variable = &binding->variables[v];
+        if (variable->required && !passed[v] && !(flags & MATCH_NO_OUTPUTS))
+            return KILN_BAD_INPUT("the scalar %s is missing", variable->name);
+        KILN_TRY(check_range(variable, frame->values[v]));
+    }
+    return KILN_OK;
 }
 
 kiln_status kiln_frame_match(const struct binding *binding, const kiln_arg *args, size_t count,

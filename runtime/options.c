@@ -67,7 +67,7 @@ static const char *search_path(struct arena *arena, const char *given, const cha
 }
 
 static kiln_status check_folders(struct arena *arena, const char *list) {
-    const char **folder = kiln_arena_split(arena, list ? list : "");
+    const char **folder = kiln_arena_split(arena, list ? list : "", ":");
     if (!folder) return KILN_NO_MEMORY();
     for (struct stat about; *folder; folder++) {
         int error = stat(*folder, &about) != 0 ? errno : S_ISDIR(about.st_mode) ? 0 : ENOTDIR;

@@ -113,6 +113,8 @@ kiln_status kiln_launch(const kiln_plan *plan, const kiln_arg *args, size_t coun
     return status;
 }
 
-kiln_origin kiln_plan_origin(const kiln_plan *plan) { return plan->solution->origin; }
-const char *kiln_plan_config(const kiln_plan *plan) { return plan->solution->config; }
-const char *kiln_plan_key(const kiln_plan *plan) { return plan->binding.key; }
+kiln_origin kiln_plan_origin(const kiln_plan *plan) { return plan ? plan->solution->origin : KILN_ORIGIN_DEFAULT; }
+
+const char *kiln_plan_config(const kiln_plan *plan) { return plan ? plan->solution->config : ""; }
+
+const char *kiln_plan_key(const kiln_plan *plan) { return plan ? plan->binding.key : ""; }

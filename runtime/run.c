@@ -9,10 +9,18 @@
 #include <xxhash.h>
 
 /* A chain drops its least recently used plan beyond this. The plan's kernels stay loaded. */
-enum { MAX_CHAIN = 256 };
+enum { MAX_CHAIN = 64 };
 
-static kiln_plan **chain_for(kiln_context *context, const char *problem) {
-    return &context->plans[XXH3_64bits(problem, strlen(problem)) % KILN_PLAN_CHAINS];
+/* The layers of a network share a problem string, so the hash takes in their rough shapes too. */
+static kiln_plan **chain_for(kiln_context *context, const char *problem, const kiln_arg *args, size_t count) {
+    uint64_t shapes = 0;
+    for (size_t i = 0; args && i < count; i++) {
+        const kiln_tensor *tensor = &args[i].tensor;
+        shapes = 67 * shapes + tensor->dtype;
+        for (int d = 0; d < tensor->rank && d < KILN_MAX_RANK; d++)
+            shapes = 67 * shapes + (tensor->shape[d] > 1 ? (uint64_t)__builtin_clzll((uint64_t)tensor->shape[d] - 1) : 0);
+    }
+    return &context->plans[XXH3_64bits_withSeed(problem, strlen(problem), shapes) % KILN_PLAN_CHAINS];
 }
 
 static bool serves(const kiln_plan *plan, const struct visit *visit, const char *problem,
@@ -21,10 +29,10 @@ static bool serves(const kiln_plan *plan, const struct visit *visit, const char 
            kiln_frame_fits(&plan->binding, args, count, frame);
 }
 
-static kiln_plan *look_up(const struct visit *visit, const char *problem, const kiln_arg *args,
+static kiln_plan *look_up(const struct visit *visit, kiln_plan **chain, const char *problem, const kiln_arg *args,
                           size_t count, struct frame *frame) {
     kiln_context *context = visit->device->context;
-    kiln_plan **chain = chain_for(context, problem), **link = chain;
+    kiln_plan **link = chain;
     pthread_mutex_lock(&context->lock);
     while (*link && !serves(*link, visit, problem, args, count, frame)) link = &(*link)->next;
     kiln_plan *plan = *link;
@@ -46,8 +54,7 @@ static void release_chain(kiln_plan *plan) {
     }
 }
 
-static void remember(kiln_context *context, kiln_plan *plan) {
-    kiln_plan **link = chain_for(context, plan->problem);
+static void remember(kiln_context *context, kiln_plan **link, kiln_plan *plan) {
     plan->references++;
     pthread_mutex_lock(&context->lock);
     plan->next = *link;
@@ -66,13 +73,14 @@ void kiln_cached_plans_free(kiln_context *context) {
 static kiln_status plan_and_run(const struct visit *visit, const char *problem, const kiln_arg *args,
                                 size_t count, kiln_plan **plan) {
     struct frame frame;
-    *plan = look_up(visit, problem, args, count, &frame);
+    kiln_plan **chain = chain_for(visit->device->context, problem, args, count);
+    *plan = look_up(visit, chain, problem, args, count, &frame);
     if (*plan) {
         KILN_TRY(kiln_validate(visit, &(*plan)->binding, &(*plan)->validator, &frame));
     } else {
         KILN_TRY(kiln_plan_make(visit, problem, args, count, true, plan));
         KILN_TRY(kiln_frame_match(&(*plan)->binding, args, count, 0, &frame));
-        if (!(*plan)->solution->provisional) remember(visit->device->context, *plan);
+        if (!(*plan)->solution->provisional) remember(visit->device->context, chain, *plan);
     }
     return kiln_run_program(visit, &(*plan)->solution->program, &frame, NULL, 0);
 }

@@ -170,6 +170,8 @@ static kiln_status pursue(struct quest *quest, const struct frame *given,
     *solution = recall(quest, !may_time);
     if (*solution) return KILN_OK;
 
+    if (context->choice.kind == DEVICE_CPU && quest->binding->config)
+        return KILN_BAD_INPUT("the cpu device runs the reference, which has no configs");
     if (context->choice.kind == DEVICE_CPU)
         KILN_TRY(adopt(quest, "", KILN_ORIGIN_REFERENCE));
     else if (quest->binding->config)

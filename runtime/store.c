@@ -1,16 +1,21 @@
 #include "runtime/store.h"
 
+#include "base/system.h"
+
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
 enum { OTHER_DEVICE = 1000 };
 
+/* How long a file that was locked is left alone, so that each lookup does not wait for it anew. */
+static const double LOCKED_SECONDS = 30;
+
 struct file {
     const char *path;
     struct tunedb *db;
-    bool tried;
-    atomic_bool unreadable, unwritable, warned;
+    _Atomic double read_again, write_again; /* when, on kiln_now's clock */
+    atomic_bool warned;
 };
 
 struct store {
@@ -26,7 +31,7 @@ kiln_status kiln_store_create(kiln_context *context, struct store **store) {
     if (!made) return KILN_NO_MEMORY();
     made->context = context;
     pthread_mutex_init(&made->opening, NULL);
-    const char **shipped = kiln_arena_split(&made->arena, context->options.shipped);
+    const char **shipped = kiln_arena_split(&made->arena, context->options.shipped, ":");
     int count = 1;
     while (shipped && shipped[count - 1]) count++;
     made->files = kiln_arena_alloc(&made->arena, (size_t)count, sizeof *made->files);
@@ -49,10 +54,10 @@ int kiln_store_count(struct store *store) { return store->count; }
 
 const char *kiln_store_path(struct store *store, int which) { return store->files[which].path; }
 
-/* Whether `status` is a success. If it is trouble with the file, that sets `given_up`. */
-static bool went_well(struct store *store, struct file *file, kiln_status status,
-                      atomic_bool *given_up) {
-    if (status == KILN_ERROR_IO) *given_up = true;
+/* Whether `status` is a success. If it is trouble with the file, that sets when to try `again`. */
+static bool went_well(struct store *store, struct file *file, kiln_status status, _Atomic double *again) {
+    if (status == KILN_ERROR_IO) *again = INFINITY;
+    if (status == KILN_ERROR_UNAVAILABLE) *again = kiln_now() + LOCKED_SECONDS;
     if (status && !atomic_exchange(&file->warned, true))
         kiln_log(store->context, KILN_LOG_WARNING, "%s; going on without it", kiln_last_error());
     return status == KILN_OK;
@@ -60,24 +65,21 @@ static bool went_well(struct store *store, struct file *file, kiln_status status
 
 static struct file *readable(struct store *store, int which) {
     struct file *file = &store->files[which];
-    kiln_status status = KILN_OK;
+    enum tunedb_access access = which == STORE_USER ? TUNEDB_WRITE : TUNEDB_SHIPPED;
     pthread_mutex_lock(&store->opening);
-    if (!file->tried && *file->path)
-        status = kiln_tunedb_open(file->path, which == STORE_USER ? TUNEDB_WRITE : TUNEDB_SHIPPED,
-                                  &file->db);
-    file->tried = true;
+    bool usable = *file->path && kiln_now() >= file->read_again;
+    kiln_status status = usable && !file->db ? kiln_tunedb_open(file->path, access, &file->db) : KILN_OK;
     pthread_mutex_unlock(&store->opening);
-    return went_well(store, file, status, &file->unreadable) && file->db && !file->unreadable ? file
-                                                                                              : NULL;
+    return usable && went_well(store, file, status, &file->read_again) ? file : NULL;
 }
 
 static struct file *writable(struct store *store) {
     struct file *file = readable(store, STORE_USER);
-    return file && !file->unwritable ? file : NULL;
+    return file && kiln_now() >= file->write_again ? file : NULL;
 }
 
-#define READ(file, call) ((file) && went_well(store, file, call, &(file)->unreadable))
-#define WRITE(file, call) ((file) && went_well(store, file, call, &(file)->unwritable))
+#define READ(file, call) ((file) && went_well(store, file, call, &(file)->read_again))
+#define WRITE(file, call) ((file) && went_well(store, file, call, &(file)->write_again))
 
 struct shape_key kiln_shape_key(const struct device *device, const struct binding *binding) {
     return (struct shape_key){binding->key, device->model,   binding->space_version,

@@ -1,6 +1,7 @@
 /* A context's databases: the user's, then the shipped ones, opened on first need.
  *
- * Nothing here fails. Trouble is logged once, the file is given up on, and lookups find nothing. */
+ * Nothing here fails. Trouble is logged once, the file is given up on (for a while, if it was
+ * only locked), and lookups find nothing. */
 #ifndef KILN_RUNTIME_STORE_H
 #define KILN_RUNTIME_STORE_H
 

@@ -9,6 +9,7 @@
 #include "runtime/loader.h"
 #include "runtime/workbench.h"
 
+#include <math.h>
 #include <string.h>
 
 enum { SAMPLES = 3, ROUNDS = 5, FINALISTS = 4, NEIGHBOURING_BUCKETS = 2 };
@@ -25,6 +26,7 @@ struct search {
     struct configs candidates;
     const char *untuned;
     bool may_compile;
+    double borrowed_scale; /* if not, the bucket whose search compiled the candidates */
     struct batch *batch;
 
     struct binding ragged_binding;
@@ -75,17 +77,26 @@ static kiln_status choose_candidates(struct search *search) {
     }
     for (int i = 0; i < ranked.count && i < search->effort->candidates; i++)
         nominate(search, ranked.items[i]);
-    search->may_compile =
-        search->effort->offline || !related || relatives[0].distance > NEIGHBOURING_BUCKETS;
+    /* Binaries that were chosen for a nearby bucket will do. The distance counts from where they
+     * were chosen, or a tiny first call would be handed on to every size. */
+    search->may_compile = true;
+    for (const struct relative *r = relatives; r < relatives + related && !search->effort->offline; r++) {
+        if (strcmp(r->winner.shape.device, shape.device) != 0 ||
+            fabs(r->winner.searched_scale - shape.scale) > NEIGHBOURING_BUCKETS)
+            continue;
+        search->may_compile = false;
+        search->borrowed_scale = r->winner.searched_scale;
+        break;
+    }
     return KILN_OK;
 }
 
 static kiln_status open_workbenches(struct search *search, const struct frame *given) {
     KILN_TRY(kiln_bind(search->visit->device->context, search->binding->ragged, NULL, 0, 0,
                        search->arena, &search->ragged_binding));
-    KILN_TRY(kiln_workbench_open(search->visit, &search->ragged_binding, NULL, &search->ragged));
+    KILN_TRY(kiln_workbench_open(search->visit, &search->ragged_binding, NULL, true, &search->ragged));
     KILN_TRY(kiln_workbench_expect(search->ragged, NULL));
-    return kiln_workbench_open(search->visit, search->binding, given, &search->full);
+    return kiln_workbench_open(search->visit, search->binding, given, true, &search->full);
 }
 
 static struct trial *fastest(const struct trials *trials, bool finalist) {
@@ -134,12 +145,24 @@ static kiln_status arbitrate(struct search *search, const struct program *progra
     return KILN_OK;
 }
 
-static kiln_status check_at_full_size(struct search *search, const struct program *program) {
-    if (!search->anchor) {
+/* The others could share a hole in the anchor's outputs, so only the reference can excuse one. */
+static kiln_status set_anchor(struct search *search, const struct program *program) {
+    double holes = 0, excused = 0;
+    KILN_TRY(kiln_workbench_expect(search->full, program));
+    KILN_TRY(kiln_workbench_unwritten(search->full, &holes));
+    if (holes > 0) {
+        KILN_TRY(kiln_workbench_expect(search->full, NULL));
+        KILN_TRY(kiln_workbench_unwritten(search->full, &excused));
+        if (holes > excused)
+            return KILN_FAIL(KILN_ERROR_MISMATCH, "it left %.0f elements unwritten", holes - excused);
         KILN_TRY(kiln_workbench_expect(search->full, program));
-        search->anchor = program;
-        return KILN_OK;
     }
+    search->anchor = program;
+    return KILN_OK;
+}
+
+static kiln_status check_at_full_size(struct search *search, const struct program *program) {
+    if (!search->anchor) return set_anchor(search, program);
     double error = 0;
     kiln_status status = kiln_workbench_check(search->full, program, &error);
     return status == KILN_ERROR_MISMATCH && !search->arbitrated ? arbitrate(search, program) : status;
@@ -217,6 +240,7 @@ static kiln_status record(struct search *search, struct tuning *tuning) {
     struct winner winner = {.shape = kiln_shape_key(device, search->binding),
                             .config = tuning->winner->config,
                             .fingerprint = fingerprint.hex,
+ .searched_scale = search->may_compile ? search->binding->scale : search->borrowed_scale,
                             .microseconds = tuning->winner->microseconds};
     tuning->trials = search->trials;
     if (search->trials.items[0].config == search->untuned && !search->trials.items[0].rejection)

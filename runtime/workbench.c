@@ -6,6 +6,7 @@
 
 #include <math.h>
 #include <stdlib.h>
+#include <string.h>
 
 enum {
     GUARD_BYTES = 4096,
@@ -33,7 +34,7 @@ struct output {
 
 /* What templates/lib/compare.lua writes for each lane. */
 struct difference {
-    double error2, norm2, worst, largest, misfits;
+    double error2, norm2, worst, largest, misfits, poisoned;
 };
 
 struct workbench {
@@ -84,24 +85,35 @@ static kiln_status check_guards(const struct visit *visit, const struct fenced *
 /* Memory for a slot, aligned no better than the key promises. */
 static kiln_status fence_slot(struct workbench *bench, int s, struct fenced *out) {
     kiln_tensor tensor = kiln_frame_tensor(bench->binding, &bench->frame, s);
-    size_t promised = (size_t)bench->binding->variables[0].min, size = kiln_dtype_size(tensor.dtype);
+    size_t promised = (size_t)bench->binding->variables[0].min.integer, size = kiln_dtype_size(tensor.dtype);
     size_t shift = promised >= 16 ? 0 : promised > size ? promised : size;
     KILN_TRY(fence(bench->visit, kiln_tensor_bytes(&tensor), shift, out));
     bench->frame.data[s] = out->data;
     return KILN_OK;
 }
 
-static kiln_status make_sample(struct workbench *bench) {
+/* Samples every input, and then goes back to those of the caller's that the op will take. */
+static kiln_status make_sample(struct workbench *bench, const struct frame *given) {
     const struct binding *binding = bench->binding;
     struct program sample;
-    kiln_frame_init(binding, &bench->frame);
     for (int s = 0; s < binding->slot_count; s++) {
         if (binding->slots[s].role == ROLE_OUT) continue;
         KILN_TRY(fence_slot(bench, s, &bench->samples[s]));
         KILN_TRY(poison(bench->visit, &bench->samples[s], 0));
     }
     KILN_TRY(kiln_prepare(bench->visit, binding, PROGRAM_SAMPLE, NULL, &bench->arena, &sample));
-    return kiln_run_program(bench->visit, &sample, &bench->frame, NULL, 0);
+    KILN_TRY(kiln_run_program(bench->visit, &sample, &bench->frame, NULL, 0));
+    for (int s = 0; given && s < binding->slot_count; s++) {
+        if (binding->slots[s].sampled) continue;
+        kiln_release(bench->visit, bench->samples[s].block);
+        bench->samples[s].block = NULL;
+        bench->frame.data[s] = given->data[s];
+    }
+    return KILN_OK;
+}
+
+static int poison_for(const struct slot *slot) {
+    return kiln_dtype_is_float(slot->compare_as) ? FLOAT_POISON : INTEGER_POISON;
 }
 
 static kiln_status reset_outputs(struct workbench *bench) {
@@ -109,8 +121,7 @@ static kiln_status reset_outputs(struct workbench *bench) {
         const struct slot *slot = &bench->binding->slots[s];
         const struct output *output = &bench->outputs[s];
         if (slot->role == ROLE_IN) continue;
-        KILN_TRY(poison(bench->visit, &output->own,
-                        kiln_dtype_is_float(slot->compare_as) ? FLOAT_POISON : INTEGER_POISON));
+        KILN_TRY(poison(bench->visit, &output->own, poison_for(slot)));
         if (slot->role == ROLE_INOUT)
             KILN_TRY(copy(bench->visit, output->own.data, output->initial, output->own.bytes));
     }
@@ -118,7 +129,7 @@ static kiln_status reset_outputs(struct workbench *bench) {
 }
 
 kiln_status kiln_workbench_open(const struct visit *visit, const struct binding *binding,
-                                const struct frame *given, struct workbench **bench) {
+                                const struct frame *given, bool for_tuning, struct workbench **bench) {
     struct workbench *made = *bench = calloc(1, sizeof *made);
     if (!made) return KILN_NO_MEMORY();
     made->visit = visit;
@@ -126,7 +137,10 @@ kiln_status kiln_workbench_open(const struct visit *visit, const struct binding 
     if (given)
         made->frame = *given;
     else
-        KILN_TRY(make_sample(made));
+        kiln_frame_init(binding, &made->frame);
+    bool needs_sample = !given;
+    for (int s = 0; s < binding->slot_count; s++) needs_sample |= for_tuning && binding->slots[s].sampled;
+    if (needs_sample) KILN_TRY(make_sample(made, given));
     for (int s = 0; s < binding->slot_count; s++) {
         made->outputs[s].initial = made->frame.data[s];
         if (binding->slots[s].role != ROLE_IN) KILN_TRY(fence_slot(made, s, &made->outputs[s].own));
@@ -173,11 +187,11 @@ static size_t lanes_for(size_t elements) {
     return elements / 64 < MAX_LANES ? elements / 64 + 1 : MAX_LANES;
 }
 
-static kiln_status prepare_comparison(struct workbench *bench, kiln_dtype dtype,
-                                      struct output *output) {
+static kiln_status prepare_comparison(struct workbench *bench, const struct slot *slot, struct output *output) {
+    kiln_dtype dtype = slot->compare_as;
     size_t elements = output->own.bytes / kiln_dtype_size(dtype);
-    const char *problem = kiln_arena_format(&bench->arena, "lib.compare dtype=%s N=%zu L=%zu",
-                                            kiln_dtype_name(dtype), elements, lanes_for(elements));
+    const char *problem = kiln_arena_format(&bench->arena, "lib.compare dtype=%s N=%zu L=%zu poison=%d",
+                                            kiln_dtype_name(dtype), elements, lanes_for(elements), poison_for(slot));
     if (!problem) return KILN_NO_MEMORY();
     KILN_TRY(kiln_generate_binding(bench->visit->device->context->generator, problem, NULL, 0, 0,
                                    &bench->arena, &output->comparison));
@@ -197,7 +211,7 @@ kiln_status kiln_workbench_expect(struct workbench *bench, const struct program 
         struct output *output = &bench->outputs[s];
         if (!output->own.bytes) continue;
         if (!output->expected)
-            KILN_TRY(prepare_comparison(bench, bench->binding->slots[s].compare_as, output));
+            KILN_TRY(prepare_comparison(bench, &bench->binding->slots[s], output));
         KILN_TRY(copy(bench->visit, output->expected, output->own.data, output->own.bytes));
     }
     return KILN_OK;
@@ -219,6 +233,21 @@ static kiln_status compare(struct workbench *bench, const struct output *output,
         total->worst = fmax(total->worst, lane->worst);
         total->largest = fmax(total->largest, lane->largest);
         total->misfits += lane->misfits;
+        total->poisoned += lane->poisoned;
+    }
+    return KILN_OK;
+}
+
+kiln_status kiln_workbench_unwritten(struct workbench *bench, double *elements) {
+    *elements = 0;
+    for (int s = 0; s < bench->binding->slot_count; s++) {
+        struct difference found = {0};
+        if (!bench->outputs[s].own.bytes || bench->binding->slots[s].role != ROLE_OUT) continue;
+        KILN_TRY(compare(bench, &bench->outputs[s], &found));
+        kiln_tensor packed = kiln_frame_tensor(bench->binding, &bench->frame, s);
+        memset(packed.strides, 0, sizeof packed.strides);
+        size_t gaps = (bench->outputs[s].own.bytes - kiln_tensor_bytes(&packed)) / kiln_dtype_size(packed.dtype);
+        *elements += found.poisoned - (double)gaps;
     }
     return KILN_OK;
 }

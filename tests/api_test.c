@@ -102,6 +102,10 @@ static void launch_checks_again(void **state) {
     REFUSED(CONV_OUTPUT, tensor.data = conv.args[CONV_INPUT].tensor.data, "output overlaps input");
     REFUSED(CONV_OUTPUT, tensor = ((kiln_tensor){workspace, KILN_F32, 2, {40, 12}, {8, 1}}), "overlap itself");
     REFUSED(CONV_INPUT, tensor = ((kiln_tensor){workspace, KILN_F32, 2, {40, 8}, {1 << 30, 1}}), "input_stride0");
+    conv.args[CONV_INPUT].tensor = (kiln_tensor){workspace, KILN_F32, 2, {40, 8}, {24, 1}};
+    REFUSED(CONV_OUTPUT, tensor = ((kiln_tensor){workspace + 96, KILN_F32, 2, {40, 12}, {24, 1}}), "overlaps input");
+    REFUSED(CONV_OUTPUT, tensor = ((kiln_tensor){workspace + 64, KILN_F32, 2, {40, 12}, {24, 1}}), "overlaps input");
+    REFUSED(CONV_OUTPUT, tensor = ((kiln_tensor){workspace + 32, KILN_F32, 2, {40, 12}, {28, 1}}), "overlaps input");
     assert_int_equal(*(uint32_t *)download(kiln, &conv.args[CONV_OUTPUT].tensor), 0xeeeeeeee);
 }
 
@@ -262,17 +266,20 @@ static void dlpack_converts(void **state) {
         uint64_t byte_offset;
     } dl = {scratch_memory(256, 1), 2, 0, 2, 4, 16, 1, (int64_t[]){3, 5}, (int64_t[]){8, 1}, 6};
     kiln_tensor tensor;
-    assert_ok(kiln_tensor_from_dlpack(&dl, &tensor));
+    kiln_context *kiln = open_context((kiln_options){.device = "cuda"});
+    assert_refused(kiln_tensor_from_dlpack(open_context((kiln_options){.device = "cpu"}), &dl, &tensor),
+                   "is on cuda:0, but the device is cpu");
+    assert_ok(kiln_tensor_from_dlpack(kiln, &dl, &tensor));
     assert_ptr_equal(tensor.data, (char *)dl.data + 6);
     assert_int_equal(tensor.dtype, KILN_BF16);
     assert_int_equal(kiln_tensor_bytes(&tensor), 2 * (2 * 8 + 5));
     dl.strides = NULL;
-    assert_ok(kiln_tensor_from_dlpack(&dl, &tensor));
+    assert_ok(kiln_tensor_from_dlpack(kiln, &dl, &tensor));
     assert_int_equal(tensor.strides[0], 5);
     dl.strides = (int64_t[]){0, 0};
-    assert_refused(kiln_tensor_from_dlpack(&dl, &tensor), "broadcast");
+    assert_refused(kiln_tensor_from_dlpack(kiln, &dl, &tensor), "broadcast");
     dl.code = 5;
-    assert_refused(kiln_tensor_from_dlpack(&dl, &tensor), "code 5");
+    assert_refused(kiln_tensor_from_dlpack(kiln, &dl, &tensor), "code 5");
 }
 
 int main(int argc, char **argv) {

@@ -2,6 +2,7 @@
 
 import sqlite3
 
+import numpy as np
 from harness import Case, main
 
 SUBCOMMANDS = "ops", "emit", "compile", "run", "check", "tune", "bench", "db", "doctor"
@@ -21,6 +22,8 @@ class Usage(Case):
             "bake": "unknown subcommand 'bake'",
             "emit": "needs an op",
             "emit conv.forward --fast": "no option --fast",
+            "emit conv.forward -xy": "no option -xy",
+            "bench conv.forward --device cpu --config stages=2": "has no configs",
             "emit conv.forward --arch": "--arch needs a value",
             "emit conv.forward --arch sm_75": "sm_80 or later",
             "run conv.forward": "needs --out",
@@ -102,6 +105,11 @@ class Reports(Case):
         with sqlite3.connect(self.folder / "other.db") as other:
             other.execute("CREATE TABLE notes (text)")
         self.fails(1, "could not be stored", "tune", "test.segments", "--device", "sim", "--db", "other.db")
+
+    def test_tune_stores_all_that_run_needs(self):
+        self.kiln("tune", "conv.neighbors", "N=2", "D=3", "--config", "block=128,slack=2", "--device", "sim")
+        words = self.run_words("conv.neighbors", {"coords": np.eye(2, 3, dtype="i4")})
+        self.assertEqual(self.report(*words, "--mode", "frozen", KILN_CXX="/nowhere")["origin"], "database")
 
     def test_the_database_is_under_the_cache_folder(self):
         self.kiln("check", "test.tiles", "--device", "sim", KILN_DB="", XDG_CACHE_HOME=str(self.folder / "cache"))

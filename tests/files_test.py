@@ -50,7 +50,7 @@ class Files(Case):
         np.testing.assert_array_equal(load(self.out)["output"], weight[:, 1].T)
 
     def test_a_name_picks_one_tensor_from_a_safetensors_file(self):
-        self.reads(safetensors({"colours": np.zeros(3, "f4"), "coords": COORDS}))
+        self.reads(safetensors({"colours": np.zeros(3, "f4"), "coords": COORDS}).replace(b"F32", b"C64"))
         self.reads(safetensors({"voxels": COORDS.astype("i8")}))
 
     def test_integers_that_do_not_fit(self):
@@ -107,12 +107,14 @@ class Files(Case):
         self.fails(2, "did you mean 'coords'?", *RUN, "--in", "cords=c.npy")
         self.fails(2, "given twice", *RUN, "--in", "coords=c.npy", "--in", "coords=c.npy")
         self.fails(2, "neighbor is an output", *RUN, "--in", "coords=c.npy", "--in", "neighbor=c.npy")
+        self.fails(2, "coords is an input", *RUN, "--in", "coords=c.npy", "--want", "coords")
+        self.fails(2, "out_coords is an input", *RUN, "--in", "coords=c.npy", "--want", "out_coords")
         self.fails(2, "coords is missing", *RUN)
 
     def test_the_output_appears_whole_or_not_at_all(self):
         self.write("c.npy", npy(COORDS))
         os.mkfifo(self.folder / "pipe")
-        for out, message in ("no/out", "No such file"), ("pipe", "not a regular file"), ("out.npy", "misnamed"):
+        for out, message in ("no/", "No such file"), ("c.npy/out", "Not a directory"), ("pipe", "not a regular file"), ("out.npy", "misnamed"):
             self.fails(2, message, *RUN, "--in", "coords=c.npy", "--out", out)
         self.out.write_text("precious")
         self.refuses(npy(COORDS[[0, 0]]), "repeats")

@@ -1,8 +1,8 @@
 /* The parts of the op interface that the convolution does not use, through the ops in tests/ops. */
 #include "tests/support.h"
 
+#include "runtime/device.h"
 #include "runtime/driver.h"
-#include "runtime/plan.h"
 
 #include <string.h>
 
@@ -80,15 +80,20 @@ static void an_expression_makes_the_signature(void **state) {
     const char problem[] = "test.fused fn=\"function(a, skip, k) return a * k + skip end\"";
     kiln_context *kiln = open_context((kiln_options){.mode = KILN_MODE_NEAREST});
     double k = 3;
-    kiln_arg args[] = {{"a", upload(kiln, SHAPE(KILN_F32, 2, 1, 2), (float[]){1, 2, 3, 4})},
-                       {"skip", upload(kiln, SHAPE(KILN_F32, 2, 1, 2), (float[]){10, 20, 30, 40})},
+    kiln_arg args[] = {{"a", upload(kiln, SHAPE(KILN_F32, 2, 1, 1, 1, 1, 2), (float[]){1, 2, 3, 4})},
+                       {"skip", upload(kiln, SHAPE(KILN_F32, 2, 1, 1, 1, 1, 2), (float[]){10, 20, 30, 40})},
                        {"k", SCALAR(KILN_F64, &k)},
                        {.name = "output"}};
     assert_ok(kiln_infer(kiln, problem, args, 4));
-    assert_int_equal(args[3].tensor.rank, 3);
+    assert_int_equal(args[3].tensor.rank, 6);
     args[3].tensor.data = args[1].tensor.data; /* in place, which this op allows */
     assert_ok(kiln_run(kiln, problem, args, 4, NULL));
     assert_holds(kiln, args[3], float, 13, 26, 39, 52);
+    assert_refused(kiln_run(kiln, problem, (kiln_arg[]){args[0], args[1], args[3]}, 3, NULL), "the scalar k is missing");
+    k = -1;
+    assert_refused(kiln_run(kiln, problem, args, 4, NULL), "k is -1; expected a finite number from 0");
+    args[3].tensor.data = (float *)args[1].tensor.data + 1;
+    assert_refused(kiln_run(kiln, problem, args, 4, NULL), "output overlaps");
     assert_refused(kiln_infer(kiln, problem, args, 1), "the tensor skip is missing");
     assert_refused(kiln_infer(kiln, "test.fused fn=function(a)", args, 1), "fn:1:");
 }

@@ -53,8 +53,13 @@ static void a_neighbouring_bucket_compiles_nothing(void **state) {
     assert_int_equal(stats_of(kiln).compiled, 0);
     assert_true(stats_of(kiln).timed > 0);
 
+    /* But they are not handed on for ever: 8 times the size is searched afresh. */
+    origin(kiln, "test.segments T=400 S=40");
+    origin(kiln, "test.segments T=800 S=80");
+    assert_int_equal(query("kiln.db", "SELECT count(*) FROM winners WHERE searched_scale = scale"), 2);
+
     query("kiln.db", "DELETE FROM binaries");
-    assert_int_equal(origin(in_mode(KILN_MODE_TUNE), "test.segments T=400 S=40"), KILN_ORIGIN_TUNED);
+    assert_int_equal(origin(in_mode(KILN_MODE_TUNE), "test.segments T=1600 S=160"), KILN_ORIGIN_TUNED);
 }
 
 static void nearest_never_times_and_records_its_misses(void **state) {
@@ -125,8 +130,10 @@ static void trouble_with_the_store_never_fails_an_op(void **state) {
 
 static void no_wrong_config_can_win(void **state) {
     kiln_context *kiln = open_context((kiln_options){.mode = KILN_MODE_TUNE, .tune_seconds = 600});
-    assert_string_equal(kiln_plan_config(make_plan(kiln, "test.faulty N=1000", NULL, 0)), "fault=none");
-    assert_int_equal(query("kiln.db", "SELECT count(*) FROM trials WHERE rejection IS NOT NULL"), 9);
+    /* These zeros would hide a fault, but the op asks to be tuned on its sample. */
+    kiln_arg silent = {"x", upload(kiln, SHAPE(KILN_F32, 1000), scratch_memory(1000, sizeof(float)))};
+    assert_string_equal(kiln_plan_config(make_plan(kiln, "test.faulty", &silent, 1)), "fault=none");
+    assert_int_equal(query("kiln.db", "SELECT count(*) FROM trials WHERE rejection IS NOT NULL"), 10);
     assert_int_equal(query("kiln.db", "SELECT count(*) FROM trials WHERE finalist"), 1);
     assert_int_equal(warnings, 1);
 }

@@ -25,7 +25,7 @@ class Errors(Case):
         self.fails(1, message, subcommand, "mine.op", "--ops", "ops", *more)
 
     def test_lua_errors_name_the_file_and_line(self):
-        self.broken("mine/op.lua:5:", "local x = ")
+        self.broken("mine/op.lua:4:", "local x = = 1")
         self.broken("mine/op.lua:4: unknown name 'tile'", "local x = tile")
         self.broken("mine/op.lua:4: 'x' is a global", "x = 1")
         self.broken("mine/op.lua:4: there is no attribute or dimension 'Q'", "local x = p.Q")

@@ -17,7 +17,7 @@ static struct tunedb *open_scratch(void) {
 }
 
 static struct winner winner_at(const char *key, const char *model, double scale, const char *config) {
-    return (struct winner){{key, model, 1, "op", "family", scale}, config, "print", 1.5, NULL};
+    return (struct winner){{key, model, 1, "op", "family", scale}, config, "print", 1.5, scale, NULL};
 }
 
 static void the_first_winner_stands_unless_replaced(void **state) {

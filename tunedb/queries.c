@@ -109,7 +109,7 @@ static kiln_status unlock(struct tunedb *db, kiln_status status) {
 
 /* ---- Winners and trials ---------------------------------------------------------------------- */
 
-#define WINNER_COLUMNS "key, device, space, op, family, scale, config, fingerprint, microseconds"
+#define WINNER_COLUMNS "key, device, space, op, family, scale, config, fingerprint, microseconds, searched_scale"
 #define SELECT_WINNERS "SELECT " WINNER_COLUMNS ", tuned_at FROM winners "
 #define WHERE_SHAPE "WHERE key = ? AND device = ? AND space = ? "
 #define SHAPE(shape) (shape)->key, (shape)->device, (shape)->space
@@ -125,6 +125,7 @@ static void read_winner(struct row *row, void *item) {
     winner->config = next_text(row);
     winner->fingerprint = next_text(row);
     winner->microseconds = next_real(row);
+    winner->searched_scale = next_real(row);
     winner->tuned_at = next_text(row);
 }
 
@@ -180,9 +181,9 @@ static kiln_status write_winner(struct tunedb *db, const struct winner *winner,
     const struct shape_key *shape = &winner->shape;
     if (replace) KILN_TRY(run(db, NULL, "DELETE FROM winners " WHERE_SHAPE, "tti", SHAPE(shape)));
     KILN_TRY(run(db, NULL,
-                 "INSERT OR IGNORE INTO winners (" WINNER_COLUMNS ") VALUES (?,?,?,?,?,?,?,?,?)",
-                 "ttittrttr", SHAPE(shape), shape->op, shape->family, shape->scale, winner->config,
-                 winner->fingerprint, winner->microseconds));
+                 "INSERT OR IGNORE INTO winners (" WINNER_COLUMNS ") VALUES (?,?,?,?,?,?,?,?,?,?)",
+                 "ttittrttrr", SHAPE(shape), shape->op, shape->family, shape->scale, winner->config,
+                 winner->fingerprint, winner->microseconds, winner->searched_scale));
     if (!sqlite3_changes(db->sql)) return KILN_OK;
     KILN_TRY(run(db, NULL, "DELETE FROM trials " WHERE_SHAPE, "tti", SHAPE(shape)));
     for (int i = 0; i < trials->count; i++) {

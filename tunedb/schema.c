@@ -6,8 +6,9 @@
  * can be copied, and works on network file systems.
  *
  * winners   The config for a shape key on a device model, under a version of the op's space.
- *           `family` and `scale` find the winners of other buckets. `fingerprint` is the hash of
- *           the source that won, and tells whether the template has changed since.
+ *           `family` and `scale` find the winners of other buckets, and `searched_scale` is the
+ *           bucket for which its candidates were compiled. `fingerprint` is the hash of the source
+ *           that won, and tells whether the template has changed since.
  * trials    Every config of the search behind a winner. They come and go with that winner.
  * binaries  Compiled code, under the hash of its source, options and target.
  * misses    Keys that the `nearest` mode served without a winner.
@@ -27,6 +28,7 @@ static const char *const migrations[] = {
     "  key TEXT NOT NULL, device TEXT NOT NULL, space INTEGER NOT NULL,"
     "  op TEXT NOT NULL, family TEXT NOT NULL, scale REAL NOT NULL,"
     "  config TEXT NOT NULL, fingerprint TEXT NOT NULL, microseconds REAL NOT NULL,"
+    "  searched_scale REAL NOT NULL,"
     "  tuned_at TEXT NOT NULL DEFAULT (strftime('%Y-%m-%dT%H:%M:%SZ', 'now')),"
     "  PRIMARY KEY (key, device, space)) WITHOUT ROWID;"
     "CREATE INDEX winners_by_family ON winners (family, space);"
@@ -48,7 +50,8 @@ enum { FORMAT = KILN_COUNT(migrations) };
 
 kiln_status kiln_tunedb_failure(struct tunedb *db) {
     if (sqlite3_errcode(db->sql) == SQLITE_NOMEM) return KILN_NO_MEMORY();
-    return KILN_FAIL(KILN_ERROR_IO, "%s: %s", db->path, sqlite3_errmsg(db->sql));
+    bool busy = sqlite3_errcode(db->sql) == SQLITE_BUSY;
+    return KILN_FAIL(busy ? KILN_ERROR_UNAVAILABLE : KILN_ERROR_IO, "%s: %s", db->path, sqlite3_errmsg(db->sql));
 }
 
 kiln_status kiln_tunedb_execute(struct tunedb *db, const char *statements) {

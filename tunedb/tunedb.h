@@ -1,7 +1,8 @@
 /* The tuning database: one SQLite file of winners, trials, binaries and misses. schema.c describes
  * the format. A handle may be shared by threads, and a file by processes.
  *
- * Trouble with the file is KILN_ERROR_IO. Finding nothing is no failure. */
+ * Trouble with the file is KILN_ERROR_IO, but a lock that outlasts the wait for it is
+ * KILN_ERROR_UNAVAILABLE. Finding nothing is no failure. */
 #ifndef KILN_TUNEDB_TUNEDB_H
 #define KILN_TUNEDB_TUNEDB_H
 
@@ -34,6 +35,7 @@ struct winner {
     const char *config; /* NULL where there is none */
     const char *fingerprint;
     double microseconds;
+    double searched_scale; /* of the search that compiled it, which may be a neighbour's */
     const char *tuned_at;
 };
 

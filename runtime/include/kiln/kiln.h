@@ -57,7 +57,8 @@ typedef enum kiln_dtype {
 
 #define KILN_MAX_RANK 8
 
-/* The rank of a scalar argument, whose `data` points to one value in host memory. */
+/* The rank of a scalar argument, whose `data` points to one value in host memory. It is read at
+ * the launch, and overrides the problem's setting of the same name for that launch alone. */
 #define KILN_SCALAR (-1)
 
 typedef struct kiln_tensor {
@@ -75,9 +76,6 @@ typedef struct kiln_arg {
 
 /* The bytes from a tensor's first element to the end of its last: what to allocate for it. */
 KILN_API size_t kiln_tensor_bytes(const kiln_tensor *tensor);
-
-/* Describes the memory of a DLPack `DLTensor`, without copying or owning it. */
-KILN_API kiln_status kiln_tensor_from_dlpack(const void *dl_tensor, kiln_tensor *tensor);
 
 /* ---- Contexts -------------------------------------------------------------------------------- */
 
@@ -136,6 +134,11 @@ typedef struct kiln_stats {
 } kiln_stats;
 
 KILN_API kiln_status kiln_context_stats(kiln_context *context, kiln_stats *stats);
+
+/* Describes the memory of a DLPack `DLTensor`, without copying or owning it. Refuses memory that
+ * the context's device cannot reach. */
+KILN_API kiln_status kiln_tensor_from_dlpack(kiln_context *context, const void *dl_tensor,
+                                             kiln_tensor *tensor);
 
 /* ---- Running ops ----------------------------------------------------------------------------- */
 

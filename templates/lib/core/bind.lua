@@ -30,7 +30,8 @@ local refuse = errors.refuse
 ---@field strided boolean? its outer strides are free
 ---@field max_stride integer?
 ---@field vector boolean? kernels gain from its alignment
----@field may_alias boolean? an output that may share memory with an input
+---@field may_alias boolean? an output that may be one of the inputs
+---@field sampled boolean? an input that tuning takes from `sample`, even if the caller has one
 ---@field doc string?
 
 ---@class Tensor
@@ -63,6 +64,7 @@ local refuse = errors.refuse
 ---@field given table<string, Arg> the tensors that the caller described
 ---@field attributes AttributeSpec[] the op's own, then those that every op has
 ---@field scalars AttributeSpec[]
+---@field unset table<string, boolean> the scalars that have no value until a launch
 ---@field dims DimSpec[] those in use
 ---@field tensors Tensor[] absent ones too
 ---@field sized boolean a dynamic dimension was given
@@ -119,6 +121,13 @@ local function settle(call, specs, wanted)
     end
 end
 
+local function read_with(call)
+    local names = call.texts.with and settings.names(declared(call.op.tensors, call)) or {}
+    for name in (call.texts.with or ""):gmatch "[^,]+" do
+        call.values.has[settings.resolve(name, names) or name] = true
+    end
+end
+
 local function declare_tensors(call, request)
     local specs, has = declared(call.op.tensors, call), call.values.has
     local names = settings.names(specs)
@@ -134,6 +143,8 @@ local function declare_tensors(call, request)
         local arg = args[name]
         if arg and role == "out" and (request.ignore_outputs or arg.blank) then
             call.given[name] = nil
+        elseif arg and arg.blank then
+            refuse("%s: %s is an input, so it needs a dtype and a shape", call.name, name)
         elseif arg and arg.fault then
             refuse("%s: %s", call.name, arg.fault)
         end
@@ -308,6 +319,10 @@ end
 ---A scalar argument overrides the value settled here, at each launch.
 local function settle_scalars(call, args)
     local names = settings.names(call.scalars)
+    for _, spec in ipairs(call.scalars) do
+        call.unset[spec[1]] = spec.default == nil and not call.texts[spec[1]]
+        if call.unset[spec[1]] then call.values[spec[1]] = math.min(math.max(1, spec.min or 1), spec.max or math.huge) end
+    end
     settle(call, call.scalars, function() return true end)
     for _, arg in ipairs(args) do
         if arg.scalar and settings.resolve(arg.name, names) ~= arg.name then
@@ -330,7 +345,7 @@ return function(request)
     local name, list = settings.parse(request.problem)
     local op = registry.find(name)
     local call = {
-        name = name, op = op, values = { has = {} }, texts = {}, given = {},
+        name = name, op = op, values = { has = {} }, texts = {}, given = {}, unset = {},
         attributes = {}, dims = {}, tensors = {}, sized = false,
     }
     gather_args(call, request.args)
@@ -342,12 +357,10 @@ return function(request)
     local known = settings.names(call.attributes, { "with", "config" })
     if type(op.dims) == "table" then settings.names(op.dims, known) end
     list = claim(call, list, known)
-    for tensor in (call.texts.with or ""):gmatch "[^,]+" do
-        call.values.has[tensor:lower()] = true
-    end
     settle(call, call.attributes, function(spec) return spec.type ~= "dtype" end)
     call.values.deterministic = call.values.deterministic or request.deterministic or false
 
+    read_with(call)
     local dims = declared(op.dims, call)
     call.scalars = declared(op.scalars or {}, call)
     if dims ~= op.dims then settings.names(dims, known) end

@@ -15,8 +15,9 @@ local settings = require "lib.core.settings"
 ---@field kind "internal"|"dimension"|"integer"|"real"
 ---@field value number
 ---@field symbol Expr
----@field min integer?
----@field max integer?
+---@field required boolean?
+---@field min number
+---@field max number
 ---@field low integer?
 ---@field high integer?
 
@@ -52,7 +53,8 @@ function faces.spell(call, sizing, with_scalars)
         for _, spec in ipairs(specs) do
             local text = attribute.write(spec, call.values[spec[1]])
             local constant = spec.default ~= nil and type(spec.default) ~= "function"
-            if not constant or text ~= attribute.write(spec, attribute.default(call.name, spec, call.values, {})) then
+            local usual = constant and attribute.write(spec, attribute.default(call.name, spec, call.values, {}))
+            if text ~= usual and not call.unset[spec[1]] then
                 words[#words + 1] = settings.format(spec[1], text)
             end
         end
@@ -93,10 +95,11 @@ end
 function faces.variables(call)
     local list, symbols = {}, {}
     local function add(name, kind, value, min, max)
-        min, max = min or math.mininteger, max or math.maxinteger
+        min = min or (kind == "real" and -math.huge or math.mininteger)
+        max = max or (kind == "real" and math.huge or math.maxinteger)
         symbols[name] = expr.variable(name, #list)
         list[#list + 1] = {
-            name = name, kind = kind, value = value, symbol = symbols[name],
+            name = name, kind = kind, value = value, symbol = symbols[name], required = call.unset[name],
             min = min, max = max, low = min, high = max,
         }
         return list[#list]

@@ -32,6 +32,7 @@ local function slot(call, p, declared)
         axes = axes,
         strides = first_stride and first_stride.index or -1,
         best_align = tensor.best_align,
+        sampled = tensor.spec.sampled,
         may_alias = tensor.spec.may_alias,
         compare_as = compare_as,
         tolerance = tolerance(call.op, p, tensor, compare_as),

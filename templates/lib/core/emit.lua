@@ -139,7 +139,7 @@ return function(call, plan)
         end
     end
     local declared = constants(call, cuda.identifiers { included, kernels })
-    local own = { declared, "", paragraphs(included), paragraphs(kernels) }
+    local own = { declared, declared[1] and "" or {}, paragraphs(included), paragraphs(kernels) }
     local source = cuda.render {
         "// " .. faces.spell(call, function() return nil end):gsub("[%c\\]", " "),
         "",

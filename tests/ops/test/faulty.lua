@@ -5,7 +5,7 @@ local cuda = require "lib.template"
 local expr = require "lib.expr"
 
 local KERNEL = cuda [[
-    enum { wrong, one_wrong, unwritten, overrun, underrun, workspace_overrun, only_when_large, stale_workspace,
+    enum { wrong, one_wrong, unwritten, overrun, underrun, workspace_overrun, only_when_large, hole_when_large, stale_workspace,
            no_barrier, no_wait, early_refill, unset_shared, misaligned, beyond_shared, deadlock, split_warp, none };
     constexpr int fault = ${fault};
     const i64 i = i64(blockIdx.x) * 64 + threadIdx.x, mirrored = i ^ 63;
@@ -27,6 +27,7 @@ local KERNEL = cuda [[
     if (fault == wrong) value *= 1.001f;
     if (fault == one_wrong && i == 7) value += 0.01f;
     if (fault == only_when_large && i == 500) value = 0;  // which the ragged sample is too small to show
+    if (fault == hole_when_large && i == 500) return;
     if (fault == stale_workspace) value += scratch[0];
     if (fault == workspace_overrun) scratch[64] = 0;
     if (fault == overrun) y[N] = 0;
@@ -42,12 +43,12 @@ table.move(ANYWHERE, 1, #ANYWHERE, 1, faults)
 for _, fault in ipairs(SIMULATED) do
     faults[#faults + 1], simulated[fault] = fault, true
 end
-table.move({ "only_when_large", "none" }, 1, 2, #faults + 1, faults)
+table.move({ "hole_when_large", "only_when_large", "none" }, 1, 3, #faults + 1, faults)
 
 return require "test.common" {
     attributes = { { "simulated", type = "bool", default = false } },
     dims = { { "N", dynamic = true, default = 1000, ragged = 131 } },
-    tensors = { { "x", shape = "N", dtype = "f32" }, { "y", shape = "N", dtype = "f32", role = "out" } },
+    tensors = { { "x", shape = "N", dtype = "f32", sampled = true }, { "y", shape = "N", dtype = "f32", role = "out" } },
     space = {
         version = 1,
         knobs = { { "fault", faults } },

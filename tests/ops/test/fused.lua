@@ -30,8 +30,8 @@ local function trace(p)
     return tostring(chunk()(table.unpack(terms)))
 end
 
-local function inner_shape(_, given)
-    local _, first = next(given)
+local function inner_shape(p, given)
+    local first = given[parameters(p, false)[1]]
     return first and { table.unpack(first.shape, 2) } or { 1 }
 end
 
@@ -44,7 +44,7 @@ return require "test.common" {
     scalars = function(p)
         local scalars = {}
         for i, name in ipairs(parameters(p, true)) do
-            scalars[i] = { name, type = "real", default = 0 }
+            scalars[i] = { name, type = "real", min = 0 }
         end
         return scalars
     end,
