@@ -31,7 +31,8 @@ static void upload_noise(kiln_context *kiln, kiln_tensor *tensor) {
     for (size_t i = 0; tensor->dtype == KILN_F16 && i < bytes / 2; i++)
         ((uint16_t *)host)[i] = (uint16_t)(0x2c00 | (noise(i * i) & 0x83ff));
     for (size_t i = 0; tensor->dtype == KILN_I32 && i < bytes / 4; i++)
-        ((int32_t *)host)[i] = noise(i * i) % 4 ? -1 : (int32_t)((i / TAPS + noise(i) % 999) % VOXELS);
+        ((int32_t *)host)[i] =
+            noise(i * i) % 4 ? -1 : (int32_t)((i / TAPS + noise(i) % 999) % VOXELS);
     must(kiln_malloc(kiln, bytes, &tensor->data));
     must(kiln_copy(kiln, tensor->data, host, bytes, NULL));
     free(host);
@@ -55,7 +56,8 @@ static CUresult record(CUfunction function, unsigned gx, unsigned gy, unsigned g
     const struct step *step = recording->steps;
     while (step->kernel != function) step++;
     struct recorded *launch = &recorded[recorded_count++];
-    *launch = (struct recorded){.function = function, .blocks = gx, .threads = bx, .shared = shared};
+    *launch =
+        (struct recorded){.function = function, .blocks = gx, .threads = bx, .shared = shared};
     for (int i = 0; i < step->parameter_count; i++)
         launch->arguments[i] = memcpy(&launch->values[i], arguments[i], sizeof(uint64_t));
     return CUDA_SUCCESS;
@@ -72,8 +74,8 @@ struct call {
 
 static void bare(const struct call *call) {
     for (struct recorded *r = recorded; r < recorded + recorded_count; r++)
-        must(CU(LaunchKernel, r->function, r->blocks, 1, 1, r->threads, 1, 1, r->shared, call->stream,
-                r->arguments, NULL));
+        must(CU(LaunchKernel, r->function, r->blocks, 1, 1, r->threads, 1, 1, r->shared,
+                call->stream, r->arguments, NULL));
 }
 
 static void launch(const struct call *call) {

@@ -80,7 +80,8 @@ static kiln_status check_batch(struct checker *checker, const struct configs *co
     struct batch *batch = NULL;
     kiln_status status = kiln_batch_start(&job->visit, &job->binding, configs, INFINITY, &batch);
     if (!status && !checker->bench) { /* while the first configs compile */
-        status = kiln_workbench_open(&job->visit, &job->binding, job->given, false, &checker->bench);
+        status =
+            kiln_workbench_open(&job->visit, &job->binding, job->given, false, &checker->bench);
         if (!status) status = kiln_workbench_expect(checker->bench, NULL);
     }
     for (int i = 0; !status && i < configs->count; i++)
@@ -99,7 +100,8 @@ static kiln_status choose_configs(struct job *job, struct configs *configs) {
         return KILN_BAD_INPUT("the cpu device is the reference; check on cuda or sim");
     if (!job->given && !job->binding.sized) {
         const char *pins = job->binding.config;
-        KILN_TRY(kiln_bind(call->context, job->binding.ragged, NULL, 0, 0, &call->arena, &job->binding));
+        KILN_TRY(
+            kiln_bind(call->context, job->binding.ragged, NULL, 0, 0, &call->arena, &job->binding));
         job->binding.config = pins;
     }
     KILN_TRY(kiln_generate_configs(call->context->generator, &job->binding,
@@ -118,13 +120,15 @@ static kiln_status check(struct job *job, json_t **report) {
     kiln_status status = KILN_OK;
     for (int first = 0; !status && first < configs.count; first += BATCH) {
         int rest = configs.count - first;
-        status = check_batch(&checker, &(struct configs){configs.items + first, rest < BATCH ? rest : BATCH});
+        status = check_batch(&checker,
+                             &(struct configs){configs.items + first, rest < BATCH ? rest : BATCH});
     }
     kiln_workbench_close(checker.bench);
     int failed = (int)json_array_size(checker.failures);
     if (!status || failed)
         *report = cli_job_report(job, "{s:i, s:i, s:f, s:O}", "checked", checker.checked, "failed",
-                                 failed, "worst_error", checker.worst_error, "failures", checker.failures);
+                                 failed, "worst_error", checker.worst_error, "failures",
+                                 checker.failures);
     json_t *first = json_object_get(json_array_get(checker.failures, 0), "reason");
     if (!status && failed)
         status = KILN_FAIL(KILN_ERROR_MISMATCH, "%d of %d configs failed. The first: %s", failed,
@@ -134,6 +138,7 @@ static kiln_status check(struct job *job, json_t **report) {
 }
 
 kiln_status cli_check(struct invocation *call, json_t **report) {
-    if (call->all_configs && call->sample) return KILN_BAD_INPUT("give --sample or --all-configs, not both");
+    if (call->all_configs && call->sample)
+        return KILN_BAD_INPUT("give --sample or --all-configs, not both");
     return cli_with_job(call, report, check);
 }

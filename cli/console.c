@@ -38,7 +38,8 @@ void cli_log(void *user, kiln_log_level level, const char *message) {
 }
 
 json_t *cli_text(const char *text) {
-    json_t *value = text ? json_string(text) : json_null();
+    if (!text) return json_null();
+    json_t *value = json_string(text);
     char *plain = value ? NULL : strdup(text);
     if (!plain) return value;
     for (char *c = plain; *c; c++)
@@ -67,7 +68,7 @@ static void print_table(const json_t *rows) {
     int widths[MAX_COLUMNS], columns = 0;
     json_t *value = NULL;
     struct cell cell;
-    json_object_foreach(json_array_get(rows, 0), name, value) {
+    json_object_foreach (json_array_get(rows, 0), name, value) {
         if (columns == MAX_COLUMNS) break;
         int width = (int)strlen(name);
         for (size_t r = 0; r < json_array_size(rows); r++) {
@@ -101,10 +102,10 @@ void cli_print(json_t *report, bool as_json) {
     struct cell cell;
     int width = 0;
     bool first = true;
-    json_object_foreach(report, name, value) {
+    json_object_foreach (report, name, value) {
         if (!json_is_array(value) && (int)strlen(name) > width) width = (int)strlen(name);
     }
-    json_object_foreach(report, name, value) {
+    json_object_foreach (report, name, value) {
         if (json_is_array(value)) {
             printf("%s%s:%s\n", first ? "" : "\n", name, json_array_size(value) ? "" : " none");
             if (json_array_size(value)) print_table(value);

@@ -39,8 +39,9 @@ kiln_status cli_db(struct invocation *call, json_t **report) {
     }
     for (int i = 0; i < misses.count; i++) {
         const struct miss *miss = &misses.items[i];
-        json_array_append_new(miss_rows, json_pack("{s:o, s:o, s:i}", "key", cli_text(miss->key), "device",
-                                                   cli_text(miss->device), "count", miss->count));
+        json_array_append_new(miss_rows,
+                              json_pack("{s:o, s:o, s:i}", "key", cli_text(miss->key), "device",
+                                        cli_text(miss->device), "count", miss->count));
     }
     *report = json_pack("{s:o, s:o, s:o}", "database", cli_text(path), "winners", winner_rows,
                         "misses", miss_rows);

@@ -15,7 +15,8 @@ static KILN_PRINTF(4) void note(json_t *rows, const char *part, bool ok, const c
     va_start(args, format);
     vsnprintf(detail, sizeof detail, format, args);
     va_end(args);
-    json_array_append_new(rows, json_pack("{s:s, s:b, s:o}", "part", part, "ok", ok, "detail", cli_text(detail)));
+    json_array_append_new(
+        rows, json_pack("{s:s, s:b, s:o}", "part", part, "ok", ok, "detail", cli_text(detail)));
 }
 
 /* Returns the major CUDA version of the driver, or 0 if there is no GPU to use. */
@@ -28,7 +29,8 @@ static int examine_gpus(json_t *rows) {
     note(rows, "driver", true, "CUDA %d.%d", version / 1000, version % 1000 / 10);
     for (int i = 0; i < count; i++) {
         struct device gpu = {0};
-        bool described = kiln_driver_describe(i, &gpu) == KILN_OK, ok = described && gpu.target.arch >= 80;
+        bool described = kiln_driver_describe(i, &gpu) == KILN_OK,
+             ok = described && gpu.target.arch >= 80;
         usable += ok;
         if (described)
             note(rows, "gpu", ok, "cuda:%d is %s, %s, %d multiprocessors%s", i, gpu.model,
@@ -48,7 +50,9 @@ static bool examine_nvrtc(json_t *rows, int driver) {
     }
     bool ok = !driver || info.major <= driver;
     note(rows, "nvrtc", ok, "%d.%d at %s%s", info.major, info.minor, info.path,
-         ok ? "" : "; the driver is too old for it. Update the driver, or point KILN_NVRTC at an earlier one");
+         ok ? ""
+            : "; the driver is too old for it. Update the driver, or point KILN_NVRTC at an "
+              "earlier one");
     return ok;
 }
 
@@ -68,12 +72,13 @@ static void examine_database(json_t *rows, const char *path, bool users, struct 
         note(rows, part, true, "none, so nothing is kept; set KILN_DB to have one");
     else if (users && access(path, F_OK) != 0)
         note(rows, part, true, "%s, which will be made on first use", path);
-    else if (kiln_tunedb_open(path, TUNEDB_READ, &db) || kiln_tunedb_all_winners(db, arena, &winners))
+    else if (kiln_tunedb_open(path, TUNEDB_READ, &db) ||
+             kiln_tunedb_all_winners(db, arena, &winners))
         note(rows, part, false, "%s. Move it aside, or change %s", kiln_last_error(),
              users ? "KILN_DB" : "KILN_DB_PATH");
     else
-        note(rows, part, true, "%s, %d winner%s%s", path, winners.count, winners.count == 1 ? "" : "s",
-             users && access(path, W_OK) != 0 ? ", read-only" : "");
+        note(rows, part, true, "%s, %d winner%s%s", path, winners.count,
+             winners.count == 1 ? "" : "s", users && access(path, W_OK) != 0 ? ", read-only" : "");
     kiln_tunedb_close(db);
 }
 

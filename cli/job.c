@@ -26,9 +26,11 @@ static kiln_status add_arg(struct job *job, kiln_arg arg) {
 static kiln_status parse_file(struct job *job, const char *name, char *bytes, size_t size) {
     struct arena *arena = &job->call->arena;
     if (size >= 4 && memcmp(bytes, "PK\3\4", 4) == 0)
-        return KILN_BAD_INPUT("it is a zip archive, such as a .npz or a .pt; save each array as .npy");
+        return KILN_BAD_INPUT(
+            "it is a zip archive, such as a .npz or a .pt; save each array as .npy");
     if (cli_is_npy(bytes, size)) {
-        if (!name) return KILN_BAD_INPUT("a .npy file does not name its tensor; use --in NAME=FILE");
+        if (!name)
+            return KILN_BAD_INPUT("a .npy file does not name its tensor; use --in NAME=FILE");
         kiln_arg arg = {.name = name};
         KILN_TRY(cli_read_npy(bytes, size, arena, &arg.tensor));
         return add_arg(job, arg);
@@ -49,8 +51,9 @@ static kiln_status read_input(struct job *job, const char *path) {
     }
     char *bytes = kiln_arena_read(&job->call->arena, path, &size);
     if (!bytes)
-        return KILN_FAIL(errno == ENOMEM ? KILN_ERROR_MEMORY : KILN_ERROR_INPUT, "cannot read %s: %s",
-                         path, errno == ESPIPE ? "it is not a regular file" : strerror(errno));
+        return KILN_FAIL(errno == ENOMEM ? KILN_ERROR_MEMORY : KILN_ERROR_INPUT,
+                         "cannot read %s: %s", path,
+                         errno == ESPIPE ? "it is not a regular file" : strerror(errno));
     kiln_status status = parse_file(job, name, bytes, size);
     return status ? KILN_FAIL(status, "%s: %s", path, kiln_last_error()) : KILN_OK;
 }
@@ -76,9 +79,10 @@ static kiln_status convert(struct job *job, kiln_arg *arg, kiln_dtype dtype) {
         int64_t index[KILN_MAX_RANK];
         kiln_unravel(i, tensor->shape, tensor->rank, index);
         bool minus = known && value < 0;
-        return KILN_BAD_INPUT("%s: %s%s = %s%" PRIu64 " does not fit in %s", job->binding.op, arg->name,
-                              kiln_shape_text(index, tensor->rank).text, minus ? "-" : "",
-                              minus ? -(uint64_t)value : (uint64_t)value, kiln_dtype_name(dtype));
+        return KILN_BAD_INPUT("%s: %s%s = %s%" PRIu64 " does not fit in %s", job->binding.op,
+                              arg->name, kiln_shape_text(index, tensor->rank).text,
+                              minus ? "-" : "", minus ? -(uint64_t)value : (uint64_t)value,
+                              kiln_dtype_name(dtype));
     }
     tensor->data = converted;
     tensor->dtype = dtype;
@@ -104,7 +108,8 @@ static kiln_status read_and_bind(struct job *job) {
         kiln_arg *arg = find_arg(job, slot->name);
         if (!arg || arg >= job->args + job->input_count) continue;
         if (slot->role == ROLE_IN && is_wanted(job, slot->name))
-            return KILN_BAD_INPUT("%s: --want takes outputs, and %s is an input", job->binding.op, slot->name);
+            return KILN_BAD_INPUT("%s: --want takes outputs, and %s is an input", job->binding.op,
+                                  slot->name);
         if (slot->role == ROLE_OUT)
             return KILN_BAD_INPUT("%s: %s is an output, so it cannot be read from a file",
                                   job->binding.op, slot->name);

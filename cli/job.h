@@ -1,4 +1,5 @@
-/* A problem made ready on a device, with the tensors of --in, for `run`, `check`, `tune` and `bench`. */
+/* A problem made ready on a device, with the tensors of --in, for `run`, `check`, `tune` and
+ * `bench`. */
 #ifndef KILN_CLI_JOB_H
 #define KILN_CLI_JOB_H
 

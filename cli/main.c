@@ -53,12 +53,14 @@ static const struct command {
 
 static void print_overview(FILE *to) {
     fputs("Kiln generates, tunes and runs GPU kernels.\n\n"
-          "usage: kiln SUBCOMMAND [OP] [name=value ...] [options]\n\n", to);
+          "usage: kiln SUBCOMMAND [OP] [name=value ...] [options]\n\n",
+          to);
     for (size_t i = 0; i < KILN_COUNT(commands); i++)
         fprintf(to, "  %-8s %s\n", commands[i].name, commands[i].help);
     fputs("\nname=value sets a dimension, an attribute, dtype, or optional tensors (with=bias):\n"
           "  kiln tune conv.forward N=100000 Ci=128 Co=128 dtype=f16 with=bias\n\n"
-          "`kiln SUBCOMMAND --help` lists its options. `kiln --version` gives the version.\n", to);
+          "`kiln SUBCOMMAND --help` lists its options. `kiln --version` gives the version.\n",
+          to);
 }
 
 static void print_help(const struct command *command) {
@@ -146,12 +148,14 @@ static kiln_status parse(const struct command *command, int argc, char **argv,
     struct option known[KILN_COUNT(flags) + 1] = {{0}};
     for (size_t i = 0, count = 0; i < KILN_COUNT(flags); i++)
         if (strchr(command->flags, flags[i].code))
-            known[count++] = (struct option){flags[i].name, flags[i].value != NULL, NULL, flags[i].code};
+            known[count++] =
+                (struct option){flags[i].name, flags[i].value != NULL, NULL, flags[i].code};
     call->inputs = kiln_arena_alloc(&call->arena, (size_t)argc, sizeof *call->inputs);
     if (!call->inputs) return KILN_NO_MEMORY();
 
     struct lists lists = {0};
-    for (int code, at = 1; (code = getopt_long(argc, argv, "-:h", known, NULL)) != -1; at = optind) {
+    for (int code, at = 1; (code = getopt_long(argc, argv, "-:h", known, NULL)) != -1;
+         at = optind) {
         if (code == ':') return KILN_BAD_INPUT("%s needs a value", argv[at]);
         if (code == '?')
             return KILN_BAD_INPUT("%s has no option %s; see `kiln %s --help`", command->name,
@@ -210,7 +214,8 @@ int main(int argc, char **argv) {
         return 2;
     }
     struct invocation call = {
-        .options = {.size = sizeof call.options, .validate = true, .log = cli_log, .log_user = &call}};
+        .options = {
+            .size = sizeof call.options, .validate = true, .log = cli_log, .log_user = &call}};
     kiln_status status = dispatch(argc - 1, argv + 1, &call);
     if ((fflush(stdout) != 0 || ferror(stdout)) && !status)
         status = KILN_FAIL(KILN_ERROR_IO, "cannot write the result: %s", strerror(errno));

@@ -64,7 +64,8 @@ static kiln_status parse_header(const char *at, struct header *header, kiln_tens
     for (struct word key; sound && !take(&at, "}"); take(&at, ",")) {
         sound = take_string(&at, &key) && take(&at, ":");
         if (sound && strcmp(key.text, "descr") == 0) {
-            if (take(&at, "[")) return KILN_BAD_INPUT("it is a structured array; expected plain numbers");
+            if (take(&at, "["))
+                return KILN_BAD_INPUT("it is a structured array; expected plain numbers");
             sound = take_string(&at, &header->descr);
             seen |= 1;
         } else if (sound && strcmp(key.text, "fortran_order") == 0) {
@@ -124,8 +125,8 @@ kiln_status cli_read_npy(char *bytes, size_t size, struct arena *arena, kiln_ten
     size_t length = 0, length_size = version == 1 ? 2 : 4, start = MAGIC_SIZE + 2 + length_size;
     memcpy(&length, bytes + MAGIC_SIZE + 2, length_size);
     if (length > size - start)
-        return KILN_BAD_INPUT("it is cut off: its header claims %zu bytes, but only %zu follow", length,
-                              size - start);
+        return KILN_BAD_INPUT("it is cut off: its header claims %zu bytes, but only %zu follow",
+                              length, size - start);
 
     const char *text = kiln_arena_copy(arena, bytes + start, length);
     if (!text) return KILN_NO_MEMORY();

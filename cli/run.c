@@ -14,13 +14,13 @@ static kiln_status compute(struct job *job, const struct solution **solution) {
     for (int s = 0; s < job->binding.slot_count; s++) {
         const struct slot *slot = &job->binding.slots[s];
         if (slot->role != ROLE_OUT && !job->given)
-            return KILN_BAD_INPUT("%s: the tensor %s is missing; give it with --in", job->binding.op,
-                                  slot->name);
+            return KILN_BAD_INPUT("%s: the tensor %s is missing; give it with --in",
+                                  job->binding.op, slot->name);
     }
     for (int v = 0; v < job->binding.variable_count; v++)
         if (job->binding.variables[v].required)
-            return KILN_BAD_INPUT("%s: the scalar %s is missing; give it as name=value", job->binding.op,
-                                  job->binding.variables[v].name);
+            return KILN_BAD_INPUT("%s: the scalar %s is missing; give it as name=value",
+                                  job->binding.op, job->binding.variables[v].name);
     if (!job->given) kiln_frame_init(&job->binding, &job->frame);
     KILN_TRY(kiln_solve(&job->visit, &job->binding, job->given, solution));
     for (int s = 0; s < job->binding.slot_count; s++) {
@@ -38,7 +38,8 @@ static kiln_status download(struct job *job, struct tensors *results) {
         kiln_tensor tensor = kiln_frame_tensor(&job->binding, &job->frame, s);
         tensor.data = kiln_arena_alloc(&job->call->arena, kiln_tensor_bytes(&tensor), 1);
         if (!tensor.data) return KILN_NO_MEMORY();
-        KILN_TRY(kiln_transfer(&job->visit, tensor.data, job->memory[s], kiln_tensor_bytes(&tensor)));
+        KILN_TRY(
+            kiln_transfer(&job->visit, tensor.data, job->memory[s], kiln_tensor_bytes(&tensor)));
         results->items[results->count++] = (kiln_arg){job->binding.slots[s].name, tensor};
     }
     return KILN_OK;
@@ -54,9 +55,10 @@ static kiln_status run(struct job *job, json_t **report) {
 
     json_t *outputs = json_array();
     for (const kiln_arg *arg = items; arg < items + results.count; arg++)
-        json_array_append_new(outputs, json_pack("{s:s, s:s, s:s}", "name", arg->name, "dtype",
-                                                 kiln_dtype_name(arg->tensor.dtype), "shape",
-                                                 kiln_shape_text(arg->tensor.shape, arg->tensor.rank).text));
+        json_array_append_new(outputs,
+                              json_pack("{s:s, s:s, s:s}", "name", arg->name, "dtype",
+                                        kiln_dtype_name(arg->tensor.dtype), "shape",
+                                        kiln_shape_text(arg->tensor.shape, arg->tensor.rank).text));
     const kiln_context *context = job->call->context;
     *report = cli_job_report(job, "{s:s, s:s, s:I, s:I, s:o}", "config", solution->config, "origin",
                              kiln_origin_name(solution->origin), "compiled",
@@ -76,9 +78,11 @@ static kiln_status check_destination(struct invocation *call) {
     if (stat(path, &about) == 0 && !S_ISREG(about.st_mode))
         return KILN_BAD_INPUT("cannot write %s: it is not a regular file", path);
     const char *slash = strrchr(path, '/');
-    const char *folder = kiln_arena_format(&call->arena, "%.*s.", slash ? (int)(slash + 1 - path) : 0, path);
+    const char *folder =
+        kiln_arena_format(&call->arena, "%.*s.", slash ? (int)(slash + 1 - path) : 0, path);
     if (!folder) return KILN_NO_MEMORY();
-    if (access(folder, W_OK) != 0) return KILN_BAD_INPUT("cannot write %s: %s", path, strerror(errno));
+    if (access(folder, W_OK) != 0)
+        return KILN_BAD_INPUT("cannot write %s: %s", path, strerror(errno));
     return KILN_OK;
 }
 

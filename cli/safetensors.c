@@ -25,19 +25,21 @@ static kiln_status read_entry(json_t *entry, char *data, size_t held, kiln_arg *
 
     kiln_tensor *tensor = &arg->tensor;
     tensor->dtype = kiln_dtype_named(dtype);
-    if (!tensor->dtype) return KILN_BAD_INPUT("%s is %s, which Kiln has no dtype for", arg->name, dtype);
+    if (!tensor->dtype)
+        return KILN_BAD_INPUT("%s is %s, which Kiln has no dtype for", arg->name, dtype);
     tensor->rank = (int32_t)json_array_size(shape);
     for (int d = 0; d < tensor->rank && d < KILN_MAX_RANK; d++) {
         json_t *extent = json_array_get(shape, (size_t)d);
-        if (!json_is_integer(extent)) return KILN_BAD_INPUT("the shape of %s is not integers", arg->name);
+        if (!json_is_integer(extent))
+            return KILN_BAD_INPUT("the shape of %s is not integers", arg->name);
         tensor->shape[d] = json_integer_value(extent);
     }
     struct layout layout;
     KILN_TRY(kiln_tensor_layout(arg->name, tensor, &layout));
     if (begin < 0 || end < begin || (size_t)(end - begin) != layout.bytes)
-        return KILN_BAD_INPUT("%s needs %zu bytes for shape %s, but its data_offsets are [%lld,%lld]",
-                              arg->name, layout.bytes,
-                              kiln_shape_text(tensor->shape, tensor->rank).text, begin, end);
+        return KILN_BAD_INPUT(
+            "%s needs %zu bytes for shape %s, but its data_offsets are [%lld,%lld]", arg->name,
+            layout.bytes, kiln_shape_text(tensor->shape, tensor->rank).text, begin, end);
     if ((size_t)end > held)
         return KILN_BAD_INPUT("it is cut off: %s ends at byte %lld of the data, but it holds %zu",
                               arg->name, end, held);
@@ -45,15 +47,16 @@ static kiln_status read_entry(json_t *entry, char *data, size_t held, kiln_arg *
     return KILN_OK;
 }
 
-static kiln_status read_entries(json_t *header, const char *pick, char *data, size_t held, struct arena *arena,
-                                struct tensors *tensors) {
+static kiln_status read_entries(json_t *header, const char *pick, char *data, size_t held,
+                                struct arena *arena, struct tensors *tensors) {
     const char *name = NULL;
     json_t *entry = NULL;
     if (!json_is_object(header)) return KILN_BAD_INPUT("its header is not a JSON object");
-    *tensors = (struct tensors){kiln_arena_alloc(arena, json_object_size(header), sizeof(kiln_arg)), 0};
+    *tensors =
+        (struct tensors){kiln_arena_alloc(arena, json_object_size(header), sizeof(kiln_arg)), 0};
     if (!tensors->items) return KILN_NO_MEMORY();
     json_object_del(header, "__metadata__");
-    json_object_foreach(header, name, entry) {
+    json_object_foreach (header, name, entry) {
         if (pick && json_object_size(header) > 1 && strcmp(name, pick) != 0) continue;
         kiln_arg *arg = &tensors->items[tensors->count++];
         arg->name = kiln_arena_format(arena, "%s", pick ? pick : name);
@@ -65,8 +68,10 @@ static kiln_status read_entries(json_t *header, const char *pick, char *data, si
 kiln_status cli_read_safetensors(char *bytes, size_t size, const char *pick, struct arena *arena,
                                  struct tensors *tensors) {
     uint64_t length = 0;
-    if (size <= LENGTH_SIZE) return KILN_BAD_INPUT("it is %s", size ? "cut off before its header" : "empty");
-    if (bytes[LENGTH_SIZE] != '{') return KILN_BAD_INPUT("it is neither a .safetensors nor a .npy file");
+    if (size <= LENGTH_SIZE)
+        return KILN_BAD_INPUT("it is %s", size ? "cut off before its header" : "empty");
+    if (bytes[LENGTH_SIZE] != '{')
+        return KILN_BAD_INPUT("it is neither a .safetensors nor a .npy file");
     memcpy(&length, bytes, LENGTH_SIZE);
     if (length > size - LENGTH_SIZE)
         return KILN_BAD_INPUT("it is cut off: its header claims %llu bytes, but only %zu follow",
@@ -83,24 +88,28 @@ kiln_status cli_read_safetensors(char *bytes, size_t size, const char *pick, str
 
 static json_t *describe(const kiln_tensor *tensor, size_t offset) {
     char dtype[8] = "";
-    for (const char *c = kiln_dtype_name(tensor->dtype); *c; c++) dtype[strlen(dtype)] = (char)toupper(*c);
+    for (const char *c = kiln_dtype_name(tensor->dtype); *c; c++)
+        dtype[strlen(dtype)] = (char)toupper(*c);
     json_t *shape = json_array();
-    for (int d = 0; d < tensor->rank; d++) json_array_append_new(shape, json_integer(tensor->shape[d]));
+    for (int d = 0; d < tensor->rank; d++)
+        json_array_append_new(shape, json_integer(tensor->shape[d]));
     return json_pack("{s:s, s:o, s:[II]}", "dtype", dtype, "shape", shape, "data_offsets",
-                     (json_int_t)offset, (json_int_t)(offset + kiln_tensor_bytes(tensor)));
+                     (json_int_t)offset,
+                     (json_int_t)offset + (json_int_t)kiln_tensor_bytes(tensor));
 }
 
 /* Wider dtypes go first, which leaves every tensor aligned. */
 #define EACH_TENSOR(arg, tensors)                                                                  \
     for (size_t width = 8; width; width /= 2)                                                      \
-        for (const kiln_arg *(arg) = (tensors)->items; (arg) < (tensors)->items + (tensors)->count; (arg)++) \
+        for (const kiln_arg *(arg) = (tensors)->items;                                             \
+             (arg) < (tensors)->items + (tensors)->count; (arg)++)                                 \
             if (kiln_dtype_size((arg)->tensor.dtype) == width)
 
 static char *make_header(const struct tensors *tensors) {
     json_t *header = json_object();
     size_t offset = 0;
     bool whole = true;
-    EACH_TENSOR(arg, tensors) {
+    EACH_TENSOR (arg, tensors) {
         whole &= json_object_set_new(header, arg->name, describe(&arg->tensor, offset)) == 0;
         offset += kiln_tensor_bytes(&arg->tensor);
     }
@@ -113,7 +122,7 @@ static bool write_all(FILE *file, const char *header, const struct tensors *tens
     uint64_t length = (strlen(header) + 7) / 8 * 8;
     fwrite(&length, 1, LENGTH_SIZE, file);
     fprintf(file, "%-*s", (int)length, header);
-    EACH_TENSOR(arg, tensors) {
+    EACH_TENSOR (arg, tensors) {
         fwrite(arg->tensor.data, 1, kiln_tensor_bytes(&arg->tensor), file);
     }
     mode_t mask = umask(0);

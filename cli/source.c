@@ -10,9 +10,11 @@
 
 kiln_status cli_ops(struct invocation *call, json_t **report) {
     struct records records;
-    KILN_TRY(kiln_generate_description(call->context->generator, call->problem, &call->arena, &records));
+    KILN_TRY(
+        kiln_generate_description(call->context->generator, call->problem, &call->arena, &records));
     *report = json_object();
-    for (const struct record *record = records.items; record < records.items + records.count; record++) {
+    for (const struct record *record = records.items; record < records.items + records.count;
+         record++) {
         const char *section = record->texts[0];
         json_t *row = json_object();
         for (int i = 1; i + 1 < record->count; i += 2)
@@ -69,7 +71,8 @@ kiln_status cli_emit(struct invocation *call, json_t **report) {
         *report = begin_report(&emitted);
         json_object_set_new(*report, "source", cli_text(source));
     } else {
-        printf("// For %s%s%s\n%s", kiln_target_name(&emitted.target).text, *emitted.config ? ", with " : "", emitted.config, source);
+        printf("// For %s%s%s\n%s", kiln_target_name(&emitted.target).text,
+               *emitted.config ? ", with " : "", emitted.config, source);
     }
     return KILN_OK;
 }
@@ -89,7 +92,8 @@ static json_t *list_kernels(const struct emitted *emitted, const char *log) {
     struct frame frame;
     kiln_frame_init(&emitted->binding, &frame);
     json_t *rows = json_array();
-    for (const struct step *step = program->steps; step < program->steps + program->step_count; step++) {
+    for (const struct step *step = program->steps; step < program->steps + program->step_count;
+         step++) {
         if (step->kind != STEP_LAUNCH) continue;
         bool fault = false;
         double blocks = 1, threads = 1;

@@ -26,8 +26,8 @@ static json_t *list_trials(struct trials *trials, bool all) {
         if (!all && i >= TRIALS_SHOWN && !trial->rejection) continue;
         json_array_append_new(
             rows, json_pack("{s:s, s:o, s:o, s:o}", "config", trial->config, "microseconds",
-                            trial->rejection ? json_null() : json_real(trial->microseconds), "error",
-                            isfinite(trial->error) ? json_real(trial->error) : json_null(),
+                            trial->rejection ? json_null() : json_real(trial->microseconds),
+                            "error", isfinite(trial->error) ? json_real(trial->error) : json_null(),
                             "rejection", cli_text(trial->rejection)));
     }
     return rows;
@@ -35,25 +35,30 @@ static json_t *list_trials(struct trials *trials, bool all) {
 
 static kiln_status tune(struct job *job, json_t **report) {
     struct invocation *call = job->call;
-    if (call->context->choice.kind == DEVICE_CPU) return KILN_BAD_INPUT("the cpu device has nothing to tune");
+    if (call->context->choice.kind == DEVICE_CPU)
+        return KILN_BAD_INPUT("the cpu device has nothing to tune");
     struct effort effort = {call->budget > 0 ? call->budget : TUNE_SECONDS, TUNE_CANDIDATES, true};
     struct tuning tuning;
     KILN_TRY(kiln_tune(&job->visit, &job->binding, job->given, &effort, &call->arena, &tuning));
     struct program validator; /* so that the database serves `kiln run` where nothing can compile */
-    KILN_TRY(kiln_prepare(&job->visit, &job->binding, PROGRAM_VALIDATE, NULL, &call->arena, &validator));
+    KILN_TRY(
+        kiln_prepare(&job->visit, &job->binding, PROGRAM_VALIDATE, NULL, &call->arena, &validator));
     const char *database = call->context->options.database;
     *report = cli_job_report(
         job, "{s:o, s:s, s:f, s:o, s:i, s:o}", "key", cli_text(job->binding.key), "config",
         tuning.winner->config, "microseconds", tuning.winner->microseconds, "default_microseconds",
         tuning.untuned ? json_real(tuning.untuned->microseconds) : json_null(), "tried",
         tuning.trials.count, "stored_in", cli_text(tuning.stored ? database : NULL));
-    json_object_set_new(*report, "trials", list_trials(&tuning.trials, call->json || call->verbose));
+    json_object_set_new(*report, "trials",
+                        list_trials(&tuning.trials, call->json || call->verbose));
     /* Storing is all that this command is for, so here, unlike in an op, the store may fail it. */
     if (tuning.stored || !*database) return KILN_OK;
     return KILN_FAIL(KILN_ERROR_IO, "the winner could not be stored in %s", database);
 }
 
-kiln_status cli_tune(struct invocation *call, json_t **report) { return cli_with_job(call, report, tune); }
+kiln_status cli_tune(struct invocation *call, json_t **report) {
+    return cli_with_job(call, report, tune);
+}
 
 static kiln_status measure(struct job *job, struct workbench *bench, json_t **report) {
     const struct frame *frame = kiln_workbench_frame(bench);
@@ -70,11 +75,13 @@ static kiln_status measure(struct job *job, struct workbench *bench, json_t **re
     KILN_TRY(kiln_workbench_time(bench, &solution->program, samples, count));
     struct summary summary = kiln_summarize(samples, count);
 
-    *report = cli_job_report(job, "{s:s, s:s, s:f, s:f, s:I, s:f, s:f}", "config", solution->config,
-                             "origin", kiln_origin_name(solution->origin), "microseconds",
-                             summary.median, "spread", summary.spread, "workspace_bytes",
-                             (json_int_t)workspace, "useful_flops", cost.flops, "least_bytes", cost.bytes);
-    if (job->visit.device->target.simulated || summary.median <= 0) return KILN_OK; /* no roofline */
+    *report =
+        cli_job_report(job, "{s:s, s:s, s:f, s:f, s:I, s:f, s:f}", "config", solution->config,
+                       "origin", kiln_origin_name(solution->origin), "microseconds", summary.median,
+                       "spread", summary.spread, "workspace_bytes", (json_int_t)workspace,
+                       "useful_flops", cost.flops, "least_bytes", cost.bytes);
+    if (job->visit.device->target.simulated || summary.median <= 0)
+        return KILN_OK; /* no roofline */
     json_object_set_new(*report, "l2", json_string(job->binding.cold ? "cold" : "warm"));
     json_object_set_new(*report, "floor_microseconds", json_real(1e6 * cost.seconds));
     json_object_set_new(*report, "roofline_share", json_real(1e6 * cost.seconds / summary.median));
@@ -89,4 +96,6 @@ static kiln_status bench(struct job *job, json_t **report) {
     return status;
 }
 
-kiln_status cli_bench(struct invocation *call, json_t **report) { return cli_with_job(call, report, bench); }
+kiln_status cli_bench(struct invocation *call, json_t **report) {
+    return cli_with_job(call, report, bench);
+}

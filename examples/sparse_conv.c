@@ -27,7 +27,8 @@ static int32_t *hollow_ball(int radius, int64_t *voxels) {
     for (int x = -radius; x <= radius; x++)
         for (int y = -radius; y <= radius; y++)
             for (int z = -radius; z <= radius; z++)
-                if (lround(sqrt(x * x + y * y + z * z)) == radius) *next++ = x, *next++ = y, *next++ = z;
+                if (lround(sqrt(x * x + y * y + z * z)) == radius)
+                    *next++ = x, *next++ = y, *next++ = z;
     *voxels = (next - coords) / 3;
     return coords;
 }
@@ -41,9 +42,11 @@ static float *waves(int64_t count) {
 /* `host` has the inputs, by the enum above. Returns the output. */
 static float *convolve(const char *device, int64_t voxels, void *const host[TENSORS]) {
     kiln_context *kiln = NULL;
-    must(kiln_context_create(&(kiln_options){.size = sizeof(kiln_options), .device = device}, &kiln));
+    must(kiln_context_create(&(kiln_options){.size = sizeof(kiln_options), .device = device},
+                             &kiln));
 
-    /* The first two are the arguments of conv.neighbors, and the last four those of conv.forward. */
+    /* The first two are the arguments of conv.neighbors, and the last four those of conv.forward.
+     */
     kiln_arg args[TENSORS] = {
         {"coords", {.dtype = KILN_I32, .rank = 2, .shape = {voxels, 3}}},
         {.name = "neighbor"},
@@ -73,7 +76,8 @@ static float *convolve(const char *device, int64_t voxels, void *const host[TENS
 
     float *output = allocate((size_t)voxels * CHANNELS, sizeof *output);
     kiln_stats stats = {.size = sizeof stats};
-    must(kiln_copy(kiln, output, args[OUTPUT].tensor.data, kiln_tensor_bytes(&args[OUTPUT].tensor), NULL));
+    must(kiln_copy(kiln, output, args[OUTPUT].tensor.data, kiln_tensor_bytes(&args[OUTPUT].tensor),
+                   NULL));
     must(kiln_context_stats(kiln, &stats));
     printf("%s: %s %s (%d compiled, %d timed)\n", device, kiln_origin_name(kiln_plan_origin(plan)),
            kiln_plan_config(plan), (int)stats.compiled, (int)stats.timed);

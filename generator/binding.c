@@ -124,6 +124,6 @@ kiln_status kiln_generate_binding(struct generator *generator, const char *probl
     for (size_t i = 0; i < count; i++)
         if (!args[i].name) return KILN_BAD_INPUT("argument %zu has no name", i);
     struct request request = {problem, args, count, flags};
-    return kiln_sandbox_ask(generator,
-                            &(struct question){"bind", ask, read_binding, &request, binding, arena});
+    return kiln_sandbox_ask(
+        generator, &(struct question){"bind", ask, read_binding, &request, binding, arena});
 }

@@ -13,7 +13,8 @@ kiln_status kiln_compile(struct build *build) {
 struct target_name kiln_target_name(const struct target *target) {
     struct target_name name = {"host"};
     if (!target->simulated)
-        snprintf(name.text, sizeof name.text, "sm_%d%s", target->arch, target->arch == 90 ? "a" : "");
+        snprintf(name.text, sizeof name.text, "sm_%d%s", target->arch,
+                 target->arch == 90 ? "a" : "");
     return name;
 }
 

@@ -83,7 +83,8 @@ static int list_files(lua_State *L) {
     }
     for (const char **folder = lua_touserdata(L, lua_upvalueindex(1)); *folder; folder++) {
         size_t first = matches->gl_pathc;
-        const char *pattern = lua_pushfstring(L, "%s/{*,*/*}.lua", push_literal_pattern(L, *folder));
+        const char *pattern =
+            lua_pushfstring(L, "%s/{*,*/*}.lua", push_literal_pattern(L, *folder));
         glob(pattern, GLOB_BRACE | (matches->gl_pathv ? GLOB_APPEND : 0), NULL, matches);
         lua_pop(L, 2);
         for (size_t i = first; matches->gl_pathv && i < matches->gl_pathc; i++) {

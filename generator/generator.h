@@ -39,13 +39,13 @@ struct variable {
     bool required;        /* a scalar that has no value yet, so that each launch must pass it */
     union value value;    /* in the call that was bound */
     union value min, max; /* for which a plan is correct */
-    int64_t low, high; /* for which this problem has this key */
+    int64_t low, high;    /* for which this problem has this key */
 };
 
 struct axis {
     const char *label;
     const struct expr *extent;
-    int defines;    /* a variable that is this extent less `offset`, or -1 */
+    int defines; /* a variable that is this extent less `offset`, or -1 */
     int64_t offset;
 };
 

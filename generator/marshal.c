@@ -29,7 +29,8 @@ void kiln_put_flag(lua_State *L, const char *key, bool value) {
 static void push_field(lua_State *L, const char *key, int type) {
     luaL_checkstack(L, 4, key);
     if (lua_getfield(L, -1, key) != type)
-        luaL_error(L, "%s must be a %s, not a %s", key, lua_typename(L, type), luaL_typename(L, -1));
+        luaL_error(L, "%s must be a %s, not a %s", key, lua_typename(L, type),
+                   luaL_typename(L, -1));
 }
 
 void *kiln_get_memory(struct reader *reader, size_t count, size_t size) {
@@ -93,10 +94,10 @@ kiln_dtype kiln_get_dtype(struct reader *reader, const char *key) {
     return dtype;
 }
 
-int kiln_get_choice(struct reader *reader, const char *key, const char *const *choices) {
+unsigned kiln_get_choice(struct reader *reader, const char *key, const char *const *choices) {
     push_field(reader->L, key, LUA_TSTRING);
     const char *text = lua_tostring(reader->L, -1);
-    int choice = 0;
+    unsigned choice = 0;
     while (choices[choice] && strcmp(choices[choice], text) != 0) choice++;
     if (!choices[choice]) luaL_error(reader->L, "%s cannot be '%s'", key, text);
     lua_pop(reader->L, 1);
@@ -105,8 +106,8 @@ int kiln_get_choice(struct reader *reader, const char *key, const char *const *c
 
 /* Pops an integer or a node of templates/lib/expr.lua. */
 static const struct expr *pop_expr(struct reader *reader, int *nodes) {
-    static const char *const ops[] = {"", "variable", "+",   "-",         "*", "//",
-                                      "%", "min",     "max", "ceil_pow2", NULL};
+    static const char *const ops[] = {"",  "variable", "+",   "-",         "*", "//",
+                                      "%", "min",      "max", "ceil_pow2", NULL};
     lua_State *L = reader->L;
     if (++*nodes > MAX_EXPR_NODES)
         luaL_error(L, "an expression has more than %d terms", MAX_EXPR_NODES);
@@ -116,7 +117,7 @@ static const struct expr *pop_expr(struct reader *reader, int *nodes) {
     } else if (!lua_istable(L, -1)) {
         luaL_error(L, "expected an integer or an expression, not %s", luaL_tolstring(L, -1, NULL));
     } else {
-        expr->op = (enum expr_op)kiln_get_choice(reader, "op", ops);
+        expr->op = kiln_get_choice(reader, "op", ops);
         if (expr->op == EXPR_VARIABLE) {
             expr->value = kiln_get_int(reader, "index", 0, reader->variable_count - 1);
         } else {

@@ -28,7 +28,7 @@ kiln_dtype kiln_get_dtype(struct reader *reader, const char *key);
 const struct expr *kiln_get_expr(struct reader *reader, const char *key);
 
 /* The position of a text among `choices`, which end with NULL. */
-int kiln_get_choice(struct reader *reader, const char *key, const char *const *choices);
+unsigned kiln_get_choice(struct reader *reader, const char *key, const char *const *choices);
 
 /* Reads one item of a list, which is on top of the stack. */
 typedef void read_item(struct reader *reader, void *item);

@@ -15,10 +15,12 @@
 #define ALL_ON_DEVICE "-default-device"
 const char kiln_nvrtc_options[] = STANDARD " " ALL_ON_DEVICE;
 
+/* clang-format off */
 #define FUNCTIONS(X)                                                                               \
     X(Version) X(GetErrorString) X(GetNumSupportedArchs) X(GetSupportedArchs) X(CreateProgram)     \
     X(DestroyProgram) X(CompileProgram) X(GetProgramLogSize) X(GetProgramLog) X(GetCUBINSize)      \
     X(GetCUBIN) X(GetPTXSize) X(GetPTX)
+/* clang-format on */
 
 /* Written once, by load(). The library is never unloaded. */
 static struct {
@@ -69,7 +71,8 @@ static bool try_folders(const char *root, const char *pattern) {
     snprintf(whole, sizeof whole, "%s%s/libnvrtc.so.[0-9][0-9]", root, pattern);
     glob_t matches;
     if (glob(whole, GLOB_BRACE, NULL, &matches) != 0) return false;
-    for (size_t i = matches.gl_pathc; i > 0 && !nvrtc.loaded; i--) try_file(matches.gl_pathv[i - 1]);
+    for (size_t i = matches.gl_pathc; i > 0 && !nvrtc.loaded; i--)
+        try_file(matches.gl_pathv[i - 1]);
     globfree(&matches);
     return nvrtc.loaded;
 }
@@ -90,7 +93,8 @@ static void load(void) {
     const char *pythons[] = {kiln_env("VIRTUAL_ENV", NULL), kiln_env("CONDA_PREFIX", NULL), user,
                              "/usr/local", "/usr"};
     for (size_t i = 0; i < KILN_COUNT(pythons); i++)
-        if (try_folders(pythons[i], "/lib/python3*/*-packages/nvidia/{cuda_nvrtc,cu13}/lib")) return;
+        if (try_folders(pythons[i], "/lib/python3*/*-packages/nvidia/{cuda_nvrtc,cu13}/lib"))
+            return;
 }
 
 kiln_status kiln_nvrtc_find(struct nvrtc_info *info) {
@@ -151,9 +155,9 @@ kiln_status kiln_nvrtc_compile(struct build *build) {
     build->log = fetch(build, program, &log_size, nvrtc.GetProgramLogSize, nvrtc.GetProgramLog);
     build->compiler = kiln_arena_format(&build->arena, "NVRTC %d.%d", info.major, info.minor);
     if (result == NVRTC_SUCCESS)
-        build->binary = fetch(build, program, &build->size,
-                              native ? nvrtc.GetCUBINSize : nvrtc.GetPTXSize,
-                              native ? nvrtc.GetCUBIN : nvrtc.GetPTX);
+        build->binary =
+            fetch(build, program, &build->size, native ? nvrtc.GetCUBINSize : nvrtc.GetPTXSize,
+                  native ? nvrtc.GetCUBIN : nvrtc.GetPTX);
     nvrtc.DestroyProgram(&program);
 
     if (result != NVRTC_SUCCESS)

@@ -54,7 +54,8 @@ static void read_box(struct reader *reader, void *item) {
 }
 
 /* Reads a list of exactly `count` expressions. */
-static void get_exprs(struct reader *reader, const char *key, const struct expr **exprs, int count) {
+static void get_exprs(struct reader *reader, const char *key, const struct expr **exprs,
+                      int count) {
     if (kiln_get_array(reader, key, kiln_read_expr, (void *)exprs, sizeof(void *), count) != count)
         luaL_error(reader->L, "%s must have %d entries", key, count);
 }

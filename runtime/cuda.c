@@ -4,6 +4,7 @@
 #include "runtime/stopwatch.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 /* Workspace that Kiln's own pool keeps between calls. The default pool would keep none. */
 static const cuuint64_t POOL_RESERVE = UINT64_C(256) << 20;
@@ -43,8 +44,10 @@ static kiln_status cuda_load(struct device *device, const void *binary, size_t s
     CUresult result = kiln_driver.ModuleLoadData((CUmodule *)module, binary);
     kiln_status status = kiln_driver_check(result, "cuModuleLoadData");
     if (status != KILN_ERROR_DEVICE) return status;
-    return KILN_FAIL(status, "%s. If NVRTC is of a later CUDA than the driver, set KILN_NVRTC to an "
-                             "earlier one; `kiln doctor` shows both", kiln_last_error());
+    return KILN_FAIL(status,
+                     "%s. If NVRTC is of a later CUDA than the driver, set KILN_NVRTC to an "
+                     "earlier one; `kiln doctor` shows both",
+                     kiln_last_error());
 }
 
 static void cuda_unload(struct device *device, void *module) { kiln_driver.ModuleUnload(module); }
@@ -59,12 +62,18 @@ static kiln_status cuda_find(struct device *device, void *module, const char *na
 
 static CUtensorMapDataType map_dtype(kiln_dtype dtype) {
     static const CUtensorMapDataType dtypes[] = {
-        [KILN_BOOL] = CU_TENSOR_MAP_DATA_TYPE_UINT8,  [KILN_U8] = CU_TENSOR_MAP_DATA_TYPE_UINT8,
-        [KILN_I8] = CU_TENSOR_MAP_DATA_TYPE_UINT8,    [KILN_U16] = CU_TENSOR_MAP_DATA_TYPE_UINT16,
-        [KILN_I16] = CU_TENSOR_MAP_DATA_TYPE_UINT16,  [KILN_U32] = CU_TENSOR_MAP_DATA_TYPE_UINT32,
-        [KILN_I32] = CU_TENSOR_MAP_DATA_TYPE_INT32,   [KILN_U64] = CU_TENSOR_MAP_DATA_TYPE_UINT64,
-        [KILN_I64] = CU_TENSOR_MAP_DATA_TYPE_INT64,   [KILN_F16] = CU_TENSOR_MAP_DATA_TYPE_FLOAT16,
-        [KILN_BF16] = CU_TENSOR_MAP_DATA_TYPE_BFLOAT16, [KILN_F32] = CU_TENSOR_MAP_DATA_TYPE_FLOAT32,
+        [KILN_BOOL] = CU_TENSOR_MAP_DATA_TYPE_UINT8,
+        [KILN_U8] = CU_TENSOR_MAP_DATA_TYPE_UINT8,
+        [KILN_I8] = CU_TENSOR_MAP_DATA_TYPE_UINT8,
+        [KILN_U16] = CU_TENSOR_MAP_DATA_TYPE_UINT16,
+        [KILN_I16] = CU_TENSOR_MAP_DATA_TYPE_UINT16,
+        [KILN_U32] = CU_TENSOR_MAP_DATA_TYPE_UINT32,
+        [KILN_I32] = CU_TENSOR_MAP_DATA_TYPE_INT32,
+        [KILN_U64] = CU_TENSOR_MAP_DATA_TYPE_UINT64,
+        [KILN_I64] = CU_TENSOR_MAP_DATA_TYPE_INT64,
+        [KILN_F16] = CU_TENSOR_MAP_DATA_TYPE_FLOAT16,
+        [KILN_BF16] = CU_TENSOR_MAP_DATA_TYPE_BFLOAT16,
+        [KILN_F32] = CU_TENSOR_MAP_DATA_TYPE_FLOAT32,
         [KILN_F64] = CU_TENSOR_MAP_DATA_TYPE_FLOAT64,
     };
     return dtypes[dtype];
@@ -79,18 +88,18 @@ static kiln_status cuda_encode(const struct tiling *tiling, struct descriptor *d
                                                       : CU_TENSOR_MAP_SWIZZLE_NONE;
     _Static_assert(sizeof(CUtensorMap) == sizeof *descriptor, "a descriptor is a CUtensorMap");
     return CU(TensorMapEncodeTiled, (CUtensorMap *)descriptor, map_dtype(map->dtype),
-              (cuuint32_t)map->rank, tiling->base, tiling->shape, tiling->byte_strides + 1, map->box,
-              every_element, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
+              (cuuint32_t)map->rank, tiling->base, tiling->shape, tiling->byte_strides + 1,
+              map->box, every_element, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
               CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
 }
 
 static kiln_status cuda_launch(const struct launch *launch, kiln_stream stream) {
     const unsigned *grid = launch->grid, *block = launch->block, *cluster = launch->cluster;
     if (cluster[0] * cluster[1] * cluster[2] == 1)
-        return kiln_driver_check(kiln_driver.LaunchKernel(launch->kernel, grid[0], grid[1], grid[2],
-                                                          block[0], block[1], block[2], launch->shared,
-                                                          stream, launch->arguments, NULL),
-                                 launch->name);
+        return kiln_driver_check(
+            kiln_driver.LaunchKernel(launch->kernel, grid[0], grid[1], grid[2], block[0], block[1],
+                                     block[2], launch->shared, stream, launch->arguments, NULL),
+            launch->name);
     CUlaunchAttribute attribute = {.id = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION,
                                    .value.clusterDim = {cluster[0], cluster[1], cluster[2]}};
     CUlaunchConfig config = {grid[0],  grid[1],        grid[2], block[0],   block[1],
@@ -124,18 +133,20 @@ static kiln_status cuda_allocate(struct device *device, size_t bytes, const kiln
                                         : CU(MemAlloc, &address, bytes);
     if (status == KILN_ERROR_MEMORY)
         return KILN_FAIL(status, "cannot allocate %zu bytes on %s", bytes, device->model);
-    *memory = (void *)(uintptr_t)address;
+    memcpy((void *)memory, &address, sizeof address);
     return status;
 }
 
 static kiln_status cuda_release(struct device *device, void *memory, const kiln_stream *stream) {
-    if (stream && ((struct gpu *)device)->pool) return CU(MemFreeAsync, (CUdeviceptr)memory, *stream);
+    if (stream && ((struct gpu *)device)->pool)
+        return CU(MemFreeAsync, (CUdeviceptr)memory, *stream);
     if (stream) KILN_TRY(cuda_synchronize(*stream));
     return CU(MemFree, (CUdeviceptr)memory);
 }
 
 static int cuda_swap_capture_mode(int mode) {
-    CUstreamCaptureMode swapped = mode ? (CUstreamCaptureMode)(mode - 1) : CU_STREAM_CAPTURE_MODE_RELAXED;
+    CUstreamCaptureMode swapped =
+        mode ? (CUstreamCaptureMode)(mode - 1) : CU_STREAM_CAPTURE_MODE_RELAXED;
     kiln_driver.ThreadExchangeStreamCaptureMode(&swapped);
     return (int)swapped + 1;
 }
@@ -175,7 +186,8 @@ kiln_status kiln_cuda_locate(int ordinal, kiln_stream stream, struct cuda_place 
     int found = ordinal;
     if (context && ordinal >= 0) KILN_TRY(ordinal_of(context, &found));
     if (found != ordinal && own_stream)
-        return KILN_BAD_INPUT("the stream is on cuda:%d, but the device is cuda:%d", found, ordinal);
+        return KILN_BAD_INPUT("the stream is on cuda:%d, but the device is cuda:%d", found,
+                              ordinal);
     *place = (struct cuda_place){.context = context, .ordinal = ordinal < 0 ? 0 : ordinal};
     if (!context || found != ordinal) {
         KILN_TRY(kiln_driver_has(place->ordinal));
@@ -202,8 +214,9 @@ static kiln_status set_up(struct gpu *gpu, bool retain) {
         KILN_TRY(CU(DevicePrimaryCtxRetain, &gpu->context, gpu->ordinal));
         gpu->retained = true;
     }
-    CUmemPoolProps properties = {.allocType = CU_MEM_ALLOCATION_TYPE_PINNED,
-                                 .location = {.type = CU_MEM_LOCATION_TYPE_DEVICE, .id = gpu->ordinal}};
+    CUmemPoolProps properties = {
+        .allocType = CU_MEM_ALLOCATION_TYPE_PINNED,
+        .location = {.type = CU_MEM_LOCATION_TYPE_DEVICE, .id = gpu->ordinal}};
     cuuint64_t reserve = POOL_RESERVE;
     if (kiln_driver.MemPoolCreate(&gpu->pool, &properties) != CUDA_SUCCESS) gpu->pool = NULL;
     if (!gpu->pool) return KILN_OK;

@@ -88,7 +88,8 @@ struct device_choice {
 
 kiln_status kiln_host_open(const struct device_choice *choice, struct device **device);
 
-/* Which CUDA context a call belongs in: the stream's, else the thread's, else a GPU's primary one. */
+/* Which CUDA context a call belongs in: the stream's, else the thread's, else a GPU's primary one.
+ */
 struct cuda_place {
     void *context;
     uint64_t identity;

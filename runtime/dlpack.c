@@ -18,7 +18,8 @@ struct dl_tensor {
 };
 
 static kiln_dtype dtype_of(const struct dl_tensor *dl) {
-    static const char *const kinds[] = {[DL_INT] = "i", [DL_UINT] = "u", [DL_FLOAT] = "f", [DL_BFLOAT] = "bf"};
+    static const char *const kinds[] = {
+        [DL_INT] = "i", [DL_UINT] = "u", [DL_FLOAT] = "f", [DL_BFLOAT] = "bf"};
     if (dl->lanes == 1 && dl->code == DL_BOOL && dl->bits == 8) return KILN_BOOL;
     if (dl->lanes != 1 || dl->code >= KILN_COUNT(kinds) || !kinds[dl->code]) return KILN_NO_DTYPE;
     char name[8];
@@ -32,16 +33,20 @@ static bool reachable(const struct device_choice *choice, const struct dl_tensor
     return dl->device_type == DL_CUDA && (choice->ordinal < 0 || choice->ordinal == dl->device_id);
 }
 
-kiln_status kiln_tensor_from_dlpack(kiln_context *context, const void *dl_tensor, kiln_tensor *tensor) {
+kiln_status kiln_tensor_from_dlpack(kiln_context *context, const void *dl_tensor,
+                                    kiln_tensor *tensor) {
     if (!context || !dl_tensor || !tensor)
         return KILN_BAD_INPUT("kiln_tensor_from_dlpack: a pointer is NULL");
     struct dl_tensor dl;
     memcpy(&dl, dl_tensor, sizeof dl);
     if (!reachable(&context->choice, &dl))
         return KILN_BAD_INPUT("the DLPack tensor is on %s:%d, but the device is %s",
-                              dl.device_type == DL_CPU ? "cpu" : dl.device_type == DL_CUDA ? "cuda" : "other",
+                              dl.device_type == DL_CPU    ? "cpu"
+                              : dl.device_type == DL_CUDA ? "cuda"
+                                                          : "other",
                               dl.device_id, context->options.device);
-    kiln_tensor made = {.data = dl.data ? dl.data + dl.byte_offset : NULL, .dtype = dtype_of(&dl), .rank = dl.rank};
+    kiln_tensor made = {
+        .data = dl.data ? dl.data + dl.byte_offset : NULL, .dtype = dtype_of(&dl), .rank = dl.rank};
     if (!made.dtype)
         return KILN_BAD_INPUT("Kiln has no dtype for DLPack's code %d with %d bits and %d lanes",
                               dl.code, dl.bits, dl.lanes);

@@ -43,7 +43,8 @@ kiln_status kiln_driver_load(void) {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     pthread_once(&once, load);
     if (!*trouble) return KILN_OK;
-    return KILN_FAIL(KILN_ERROR_UNAVAILABLE, "%s. The devices cpu and sim work without one", trouble);
+    return KILN_FAIL(KILN_ERROR_UNAVAILABLE, "%s. The devices cpu and sim work without one",
+                     trouble);
 }
 
 kiln_status kiln_driver_failure(CUresult result, const char *what) {
@@ -55,8 +56,8 @@ kiln_status kiln_driver_has(int ordinal) {
     int count = 0;
     KILN_TRY(CU(DeviceGetCount, &count));
     if (ordinal < count) return KILN_OK;
-    return KILN_FAIL(KILN_ERROR_UNAVAILABLE, "there is no cuda:%d; the driver sees %d GPU%s", ordinal,
-                     count, count == 1 ? "" : "s");
+    return KILN_FAIL(KILN_ERROR_UNAVAILABLE, "there is no cuda:%d; the driver sees %d GPU%s",
+                     ordinal, count, count == 1 ? "" : "s");
 }
 
 kiln_status kiln_driver_describe(int ordinal, struct device *device) {
@@ -70,7 +71,8 @@ kiln_status kiln_driver_describe(int ordinal, struct device *device) {
         {CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, &minor},
         {CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, &target->multiprocessors},
         {CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN, &target->shared_per_block},
-        {CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_MULTIPROCESSOR, &target->shared_per_multiprocessor},
+        {CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_MULTIPROCESSOR,
+         &target->shared_per_multiprocessor},
         {CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE, &l2},
         {CU_DEVICE_ATTRIBUTE_CLOCK_RATE, &kilohertz},
         {CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE, &memory_kilohertz},

@@ -9,6 +9,7 @@
 
 /* Each function with the version of its signature, which is asked for by number: a newer driver
  * would otherwise hand out a variant with other arguments. */
+/* clang-format off */
 #define KILN_DRIVER_FUNCTIONS(X)                                                                   \
     X(Init, 2000) X(GetErrorString, 6000) X(DriverGetVersion, 2020) X(DeviceGetCount, 2000)        \
     X(DeviceGetName, 2000) X(DeviceGetAttribute, 2000) X(DevicePrimaryCtxRetain, 7000)             \
@@ -25,6 +26,7 @@
     X(GraphInstantiateWithFlags, 11040) X(GraphLaunch, 10000) X(GraphDestroy, 10000)               \
     X(GraphExecDestroy, 10000) X(EventCreate, 2000) X(EventDestroy, 4000) X(EventRecord, 2000)     \
     X(EventSynchronize, 2000) X(EventElapsedTime, 2000)
+/* clang-format on */
 
 struct driver {
 #define X(name, version) PFN_cu##name##_v##version name;

@@ -51,7 +51,8 @@ static kiln_status shape_launch(const struct device *device, const struct step *
         threads *= block <= 1024 ? block : 0;
         if (!threads || threads > 1024 || !cluster || (cluster > 1 && grid % cluster))
             return KILN_FAIL(KILN_ERROR_TEMPLATE,
-                             "%s: a block has 1 to 1024 threads, and a grid whole clusters", step->name);
+                             "%s: a block has 1 to 1024 threads, and a grid whole clusters",
+                             step->name);
         launch->grid[d] = (unsigned)grid;
         launch->block[d] = (unsigned)block;
         launch->cluster[d] = (unsigned)cluster;
@@ -59,8 +60,10 @@ static kiln_status shape_launch(const struct device *device, const struct step *
     uint64_t shared = evaluate_size(e, step->shared);
     int most = device->target.shared_per_block ? device->target.shared_per_block : 227 << 10;
     if (shared > (uint64_t)most)
-        return KILN_FAIL(KILN_ERROR_TEMPLATE, "%s asks for %" PRIu64 " bytes of shared memory; the "
-                                              "most is %d", step->name, shared, most);
+        return KILN_FAIL(KILN_ERROR_TEMPLATE,
+                         "%s asks for %" PRIu64 " bytes of shared memory; the "
+                         "most is %d",
+                         step->name, shared, most);
     launch->shared = (unsigned)shared;
     return KILN_OK;
 }

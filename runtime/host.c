@@ -42,7 +42,8 @@ static kiln_status host_load(struct device *device, const void *binary, size_t s
     const char *folder = NULL, *path = NULL;
     kiln_status status = kiln_scratch_folder(&arena, &folder);
     /* dlopen knows a library by its path, so one path must never mean two binaries. */
-    if (!status) path = kiln_arena_format(&arena, "%s/%s.so", folder, kiln_digest(binary, size).hex);
+    if (!status)
+        path = kiln_arena_format(&arena, "%s/%s.so", folder, kiln_digest(binary, size).hex);
     if (!status) status = path ? kiln_write_file(path, binary, size) : KILN_NO_MEMORY();
     if (!status) *module = dlopen(path, RTLD_NOW | RTLD_LOCAL);
     if (!status && !*module)
@@ -76,8 +77,9 @@ static kiln_status host_encode(const struct tiling *tiling, struct descriptor *d
         if (d) bits |= tiling->byte_strides[d];
     }
     if (bits % 16)
-        return KILN_FAIL(KILN_ERROR_DEVICE,
-                         "a tensor map's address, strides and box rows must be multiples of 16 bytes");
+        return KILN_FAIL(
+            KILN_ERROR_DEVICE,
+            "a tensor map's address, strides and box rows must be multiples of 16 bytes");
     memcpy(descriptor->bytes, &plain, sizeof plain);
     return KILN_OK;
 }
@@ -93,7 +95,8 @@ static kiln_status host_launch(const struct launch *launch, kiln_stream stream) 
     void (*entry)(struct Launch *) = NULL;
     *(void **)&entry = launch->kernel;
     entry(&plain);
-    return *plain.fault ? KILN_FAIL(KILN_ERROR_DEVICE, "%s: %s", launch->name, plain.fault) : KILN_OK;
+    return *plain.fault ? KILN_FAIL(KILN_ERROR_DEVICE, "%s: %s", launch->name, plain.fault)
+                        : KILN_OK;
 }
 
 static kiln_status host_fill(void *memory, int byte, size_t bytes, kiln_stream stream) {

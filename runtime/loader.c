@@ -72,7 +72,8 @@ static kiln_status unit_load(struct unit *unit, struct device *device, struct ar
         kiln_log(device->context, KILN_LOG_WARNING, "a stored binary from %s will not load: %s",
                  binary->compiler, kiln_last_error());
         status = unit_compile(unit, device, arena);
-        if (!status) status = device->ops->load(device, binary->bytes, binary->size, &module->handle);
+        if (!status)
+            status = device->ops->load(device, binary->bytes, binary->size, &module->handle);
     }
     if (status) {
         free(module);
@@ -137,8 +138,8 @@ void kiln_modules_free(struct device *device, bool unload) {
 
 /* ---- Batches --------------------------------------------------------------------------------- */
 
-/* How far a batch works ahead of its user, for each core. Emitting takes milliseconds, so it is done
- * as the compilers need it, and not at all for configs that a search never reaches. */
+/* How far a batch works ahead of its user, for each core. Emitting takes milliseconds, so it is
+ * done as the compilers need it, and not at all for configs that a search never reaches. */
 enum { ORDERS_AHEAD = 2, CONFIGS_AHEAD = 8 };
 
 struct task {
@@ -197,7 +198,8 @@ static void generate_next(struct batch *batch) {
 static struct entry *reach(struct batch *batch, int index) {
     int cores = kiln_cores();
     while (batch->generated <= index) generate_next(batch);
-    while (batch->generated < batch->configs.count && batch->generated < index + CONFIGS_AHEAD * cores &&
+    while (batch->generated < batch->configs.count &&
+           batch->generated < index + CONFIGS_AHEAD * cores &&
            batch->orders < batch->entries[index].orders_before + ORDERS_AHEAD * cores)
         generate_next(batch);
     return &batch->entries[index];
@@ -207,7 +209,8 @@ kiln_status kiln_batch_start(const struct visit *visit, const struct binding *bi
                              const struct configs *configs, double deadline, struct batch **batch) {
     struct batch *made = *batch = calloc(1, sizeof *made);
     if (!made) return KILN_NO_MEMORY();
-    *made = (struct batch){.visit = visit, .binding = binding, .configs = *configs, .may_compile = deadline > 0};
+    *made = (struct batch){
+        .visit = visit, .binding = binding, .configs = *configs, .may_compile = deadline > 0};
     made->entries = kiln_arena_alloc(&made->arena, (size_t)configs->count, sizeof *made->entries);
     if (!made->entries) return KILN_NO_MEMORY();
     KILN_TRY(kiln_pool_start(deadline, &made->pool));
@@ -223,11 +226,13 @@ bool kiln_batch_under_way(struct batch *batch, int index) {
 kiln_status kiln_batch_load(struct batch *batch, int index, const struct program **program) {
     struct device *device = batch->visit->device;
     struct entry *entry = reach(batch, index);
-    if (!entry->task) return entry->message ? KILN_FAIL(entry->status, "%s", entry->message) : KILN_NO_MEMORY();
+    if (!entry->task)
+        return entry->message ? KILN_FAIL(entry->status, "%s", entry->message) : KILN_NO_MEMORY();
     struct unit *unit = &entry->task->unit;
     struct order *order = &entry->task->order;
     if (!unit->handle && !unit->binary.bytes) {
-        if (!order->build.source) return KILN_FAIL(KILN_ERROR_UNAVAILABLE, "it has not been compiled");
+        if (!order->build.source)
+            return KILN_FAIL(KILN_ERROR_UNAVAILABLE, "it has not been compiled");
         KILN_TRY(kiln_pool_wait(batch->pool, order));
         KILN_TRY(unit_adopt(unit, &order->build, &batch->arena));
     }

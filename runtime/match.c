@@ -9,11 +9,12 @@ enum { ALIGN_VARIABLE = 0, MAX_ALIGN = 16 };
 
 void kiln_frame_init(const struct binding *binding, struct frame *frame) {
     for (int s = 0; s < binding->slot_count; s++) frame->data[s] = NULL;
-    for (int v = 0; v < binding->variable_count; v++) frame->values[v] = binding->variables[v].value;
+    for (int v = 0; v < binding->variable_count; v++)
+        frame->values[v] = binding->variables[v].value;
 }
 
-static kiln_status read_scalar(const struct binding *binding, const kiln_arg *arg,
-                               bool *passed, struct frame *frame) {
+static kiln_status read_scalar(const struct binding *binding, const kiln_arg *arg, bool *passed,
+                               struct frame *frame) {
     int v = 0;
     while (v < binding->variable_count && (binding->variables[v].kind < VARIABLE_INTEGER ||
                                            strcmp(binding->variables[v].name, arg->name) != 0))
@@ -41,7 +42,8 @@ static kiln_status read_scalar(const struct binding *binding, const kiln_arg *ar
     return KILN_OK;
 }
 
-static kiln_status place(const struct binding *binding, const kiln_arg *arg, struct placed *placed) {
+static kiln_status place(const struct binding *binding, const kiln_arg *arg,
+                         struct placed *placed) {
     int s = 0;
     while (s < binding->slot_count && strcmp(binding->slots[s].name, arg->name) != 0) s++;
     if (s == binding->slot_count)
@@ -63,7 +65,8 @@ static kiln_status place(const struct binding *binding, const kiln_arg *arg, str
 }
 
 /* Sets the variables that a tensor shows. Slots are taken last to first, so the first one wins. */
-static void read_variables(const struct slot *slot, const struct placed *placed, struct frame *frame) {
+static void read_variables(const struct slot *slot, const struct placed *placed,
+                           struct frame *frame) {
     for (int d = slot->rank - 1; d >= 0; d--) {
         const struct axis *axis = &slot->axes[d];
         if (axis->defines >= 0)
@@ -91,15 +94,18 @@ static kiln_status check_alignment(const struct binding *binding, const struct s
     uint64_t size = kiln_dtype_size(slot->dtype), bits = MAX_ALIGN;
     if (pointer && placed->layout.bytes) bits |= (uintptr_t)placed->tensor->data;
     for (int d = 0; d < slot->rank - 1; d++) bits |= (uint64_t)placed->layout.strides[d] * size;
-    int64_t align = (int64_t)(bits & -bits), planned = binding->variables[ALIGN_VARIABLE].min.integer;
+    int64_t align = (int64_t)(bits & -bits),
+            planned = binding->variables[ALIGN_VARIABLE].min.integer;
     if (align >= slot->best_align) return KILN_OK;
     if (align < (int64_t)size)
-        return KILN_BAD_INPUT("%s is not aligned to its %" PRIu64 "-byte elements", slot->name, size);
+        return KILN_BAD_INPUT("%s is not aligned to its %" PRIu64 "-byte elements", slot->name,
+                              size);
     if (align < planned)
         return KILN_BAD_INPUT("the rows of %s are aligned to %" PRId64 " bytes, but the plan was "
                               "made for %" PRId64 "; make one with align=%" PRId64,
                               slot->name, align, planned, align);
-    if (align < frame->values[ALIGN_VARIABLE].integer) frame->values[ALIGN_VARIABLE].integer = align;
+    if (align < frame->values[ALIGN_VARIABLE].integer)
+        frame->values[ALIGN_VARIABLE].integer = align;
     return KILN_OK;
 }
 
@@ -109,10 +115,12 @@ static kiln_status check_memory(const struct binding *binding, const struct plac
         return KILN_BAD_INPUT("%s has no data", slot->name);
     if (slot->role == ROLE_IN) return KILN_OK;
     if (kiln_overlaps_itself(&placed[s]))
-        return KILN_BAD_INPUT("%s is written, but its strides %s make it overlap itself", slot->name,
+        return KILN_BAD_INPUT("%s is written, but its strides %s make it overlap itself",
+                              slot->name,
                               kiln_shape_text(placed[s].layout.strides, slot->rank).text);
     for (int other = 0; other < binding->slot_count; other++) {
-        if (other == s || !placed[other].tensor || kiln_disjoint(&placed[s], &placed[other])) continue;
+        if (other == s || !placed[other].tensor || kiln_disjoint(&placed[s], &placed[other]))
+            continue;
         if (!slot->may_alias || !kiln_identical(&placed[s], &placed[other]))
             return KILN_BAD_INPUT("%s overlaps %s", slot->name, binding->slots[other].name);
     }
@@ -122,7 +130,8 @@ static kiln_status check_memory(const struct binding *binding, const struct plac
 static kiln_status check_range(const struct variable *variable, union value value) {
     union value min = variable->min, max = variable->max;
     if (variable->kind == VARIABLE_REAL) {
-        if (isfinite(value.real) && value.real >= min.real && value.real <= max.real) return KILN_OK;
+        if (isfinite(value.real) && value.real >= min.real && value.real <= max.real)
+            return KILN_OK;
         return KILN_BAD_INPUT("%s is %g; expected a finite number from %g to %g", variable->name,
                               value.real, min.real, max.real);
     }
@@ -135,7 +144,7 @@ static kiln_status match(const struct binding *binding, const kiln_arg *args, si
                          unsigned flags, struct frame *frame) {
     struct placed placed[KILN_MAX_TENSORS];
     bool passed[KILN_MAX_VARIABLES] = {0};
-    for (int s = 0; s < binding->slot_count; s++) placed[s].tensor = NULL;
+    memset(placed, 0, (size_t)binding->slot_count * sizeof *placed);
     kiln_frame_init(binding, frame);
     frame->values[ALIGN_VARIABLE].integer = MAX_ALIGN;
 
@@ -154,8 +163,8 @@ static kiln_status match(const struct binding *binding, const kiln_arg *args, si
         const struct slot *slot = &binding->slots[s];
         if (!placed[s].tensor && slot->role == ROLE_OUT && flags & MATCH_NO_OUTPUTS) continue;
         if (!placed[s].tensor) return KILN_BAD_INPUT("the tensor %s is missing", slot->name);
-        bool pointer = !(flags & MATCH_NO_POINTERS) &&
-                       (slot->role != ROLE_OUT || !(flags & MATCH_NO_OUTPUTS));
+        bool pointer =
+            !(flags & MATCH_NO_POINTERS) && (slot->role != ROLE_OUT || !(flags & MATCH_NO_OUTPUTS));
         KILN_TRY(check_shape(slot, placed[s].tensor, frame));
         KILN_TRY(check_alignment(binding, slot, &placed[s], pointer, frame));
         if (pointer) KILN_TRY(check_memory(binding, placed, s));

@@ -8,7 +8,8 @@ kiln_status kiln_acquire(const struct visit *visit, size_t bytes, void **memory)
     if (!options->allocate)
         return visit->device->ops->allocate(visit->device, bytes, &visit->stream, memory);
     *memory = options->allocate(options->allocator_user, bytes, visit->stream);
-    return *memory ? KILN_OK : KILN_FAIL(KILN_ERROR_MEMORY, "the allocator refused %zu bytes", bytes);
+    return *memory ? KILN_OK
+                   : KILN_FAIL(KILN_ERROR_MEMORY, "the allocator refused %zu bytes", bytes);
 }
 
 void kiln_release(const struct visit *visit, void *memory) {

@@ -32,7 +32,8 @@ static kiln_status parse_device(const char *text, struct device_choice *choice) 
     choice->kind = strcasecmp(text, "cpu") == 0 ? DEVICE_CPU : DEVICE_SIM;
     if (choice->kind == DEVICE_CPU || strcasecmp(text, "sim") == 0) return KILN_OK;
     if (strncasecmp(text, "sim:", 4) == 0) return kiln_parse_arch(text + 4, &choice->arch);
-    return KILN_BAD_INPUT("unknown device '%s'; expected cuda, cuda:N, cpu, sim or sim:sm_NN", text);
+    return KILN_BAD_INPUT("unknown device '%s'; expected cuda, cuda:N, cpu, sim or sim:sm_NN",
+                          text);
 }
 
 /* A shorter struct is an earlier release's. A longer one is fine if it asks for nothing new. */
@@ -43,12 +44,14 @@ static kiln_status copy_options(const kiln_options *given, kiln_options *options
         return KILN_BAD_INPUT("options.size is %zu; set it to sizeof(kiln_options)", given->size);
     for (size_t i = sizeof *options; i < given->size; i++)
         if (((const char *)given)[i])
-            return KILN_BAD_INPUT("the options set a field that Kiln %s does not have", KILN_VERSION);
+            return KILN_BAD_INPUT("the options set a field that Kiln %s does not have",
+                                  KILN_VERSION);
     memcpy(options, given, given->size < sizeof *options ? given->size : sizeof *options);
     if (options->reserved) return KILN_BAD_INPUT("options.reserved must be 0");
     if ((unsigned)options->mode > KILN_MODE_FROZEN)
         return KILN_BAD_INPUT("options.mode is %d, which is no kiln_mode", (int)options->mode);
-    if (!(options->tune_seconds >= 0)) return KILN_BAD_INPUT("options.tune_seconds must be 0 or more");
+    if (!(options->tune_seconds >= 0))
+        return KILN_BAD_INPUT("options.tune_seconds must be 0 or more");
     if (!options->allocate != !options->release)
         return KILN_BAD_INPUT("options.allocate and options.release must be set together");
     return KILN_OK;

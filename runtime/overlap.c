@@ -43,6 +43,7 @@ bool kiln_identical(const struct placed *a, const struct placed *b) {
     bool same = a->tensor->data == b->tensor->data && a->tensor->rank == b->tensor->rank &&
                 a->layout.bytes == b->layout.bytes;
     for (int d = 0; same && d < a->tensor->rank; d++)
-        same = a->tensor->shape[d] == b->tensor->shape[d] && a->layout.strides[d] == b->layout.strides[d];
+        same = a->tensor->shape[d] == b->tensor->shape[d] &&
+               a->layout.strides[d] == b->layout.strides[d];
     return same;
 }

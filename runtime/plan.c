@@ -28,7 +28,8 @@ kiln_status kiln_infer(kiln_context *context, const char *problem, kiln_arg *arg
 static bool has_inputs(const struct binding *binding, const kiln_arg *args, size_t count) {
     for (size_t i = 0; i < count; i++)
         for (int s = 0; s < binding->slot_count && args[i].tensor.data; s++)
-            if (binding->slots[s].role != ROLE_OUT && strcmp(args[i].name, binding->slots[s].name) == 0)
+            if (binding->slots[s].role != ROLE_OUT &&
+                strcmp(args[i].name, binding->slots[s].name) == 0)
                 return true;
     return false;
 }
@@ -43,9 +44,11 @@ static kiln_status fill_plan(kiln_plan *plan, const struct visit *visit, const c
 
     struct frame frame;
     bool given = complete || has_inputs(binding, args, count);
-    if (given) KILN_TRY(kiln_frame_match(binding, args, count, complete ? 0 : MATCH_NO_OUTPUTS, &frame));
+    if (given)
+        KILN_TRY(kiln_frame_match(binding, args, count, complete ? 0 : MATCH_NO_OUTPUTS, &frame));
     if (context->options.validate)
-        KILN_TRY(kiln_prepare(visit, binding, PROGRAM_VALIDATE, NULL, &plan->arena, &plan->validator));
+        KILN_TRY(
+            kiln_prepare(visit, binding, PROGRAM_VALIDATE, NULL, &plan->arena, &plan->validator));
     if (given) KILN_TRY(kiln_validate(visit, binding, &plan->validator, &frame));
     return kiln_solve(visit, binding, given ? &frame : NULL, &plan->solution);
 }
@@ -113,7 +116,9 @@ kiln_status kiln_launch(const kiln_plan *plan, const kiln_arg *args, size_t coun
     return status;
 }
 
-kiln_origin kiln_plan_origin(const kiln_plan *plan) { return plan ? plan->solution->origin : KILN_ORIGIN_DEFAULT; }
+kiln_origin kiln_plan_origin(const kiln_plan *plan) {
+    return plan ? plan->solution->origin : KILN_ORIGIN_DEFAULT;
+}
 
 const char *kiln_plan_config(const kiln_plan *plan) { return plan ? plan->solution->config : ""; }
 

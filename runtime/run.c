@@ -12,15 +12,19 @@
 enum { MAX_CHAIN = 64 };
 
 /* The layers of a network share a problem string, so the hash takes in their rough shapes too. */
-static kiln_plan **chain_for(kiln_context *context, const char *problem, const kiln_arg *args, size_t count) {
+static kiln_plan **chain_for(kiln_context *context, const char *problem, const kiln_arg *args,
+                             size_t count) {
     uint64_t shapes = 0;
     for (size_t i = 0; args && i < count; i++) {
         const kiln_tensor *tensor = &args[i].tensor;
         shapes = 67 * shapes + tensor->dtype;
         for (int d = 0; d < tensor->rank && d < KILN_MAX_RANK; d++)
-            shapes = 67 * shapes + (tensor->shape[d] > 1 ? (uint64_t)__builtin_clzll((uint64_t)tensor->shape[d] - 1) : 0);
+            shapes = 67 * shapes + (tensor->shape[d] > 1
+                                        ? (uint64_t)__builtin_clzll((uint64_t)tensor->shape[d] - 1)
+                                        : 0);
     }
-    return &context->plans[XXH3_64bits_withSeed(problem, strlen(problem), shapes) % KILN_PLAN_CHAINS];
+    return &context
+                ->plans[XXH3_64bits_withSeed(problem, strlen(problem), shapes) % KILN_PLAN_CHAINS];
 }
 
 static bool serves(const kiln_plan *plan, const struct visit *visit, const char *problem,
@@ -29,8 +33,8 @@ static bool serves(const kiln_plan *plan, const struct visit *visit, const char 
            kiln_frame_fits(&plan->binding, args, count, frame);
 }
 
-static kiln_plan *look_up(const struct visit *visit, kiln_plan **chain, const char *problem, const kiln_arg *args,
-                          size_t count, struct frame *frame) {
+static kiln_plan *look_up(const struct visit *visit, kiln_plan **chain, const char *problem,
+                          const kiln_arg *args, size_t count, struct frame *frame) {
     kiln_context *context = visit->device->context;
     kiln_plan **link = chain;
     pthread_mutex_lock(&context->lock);
@@ -70,8 +74,8 @@ void kiln_cached_plans_free(kiln_context *context) {
     for (int i = 0; i < KILN_PLAN_CHAINS; i++) release_chain(context->plans[i]);
 }
 
-static kiln_status plan_and_run(const struct visit *visit, const char *problem, const kiln_arg *args,
-                                size_t count, kiln_plan **plan) {
+static kiln_status plan_and_run(const struct visit *visit, const char *problem,
+                                const kiln_arg *args, size_t count, kiln_plan **plan) {
     struct frame frame;
     kiln_plan **chain = chain_for(visit->device->context, problem, args, count);
     *plan = look_up(visit, chain, problem, args, count, &frame);

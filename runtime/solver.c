@@ -58,7 +58,8 @@ static kiln_status publish(struct quest *quest, const struct solution **solution
 static kiln_status adopt(struct quest *quest, const char *config, kiln_origin origin) {
     struct solution *draft = &quest->draft;
     enum program_kind kind = origin == KILN_ORIGIN_REFERENCE ? PROGRAM_REFERENCE : PROGRAM_PLAN;
-    KILN_TRY(kiln_prepare(quest->visit, quest->binding, kind, config, &draft->arena, &draft->program));
+    KILN_TRY(
+        kiln_prepare(quest->visit, quest->binding, kind, config, &draft->arena, &draft->program));
     draft->origin = origin;
     draft->config = kiln_arena_format(&draft->arena, "%s", config);
     return draft->config ? KILN_OK : KILN_NO_MEMORY();
@@ -117,7 +118,8 @@ static kiln_status adopt_tuned(struct quest *quest, const struct frame *given) {
     }
     KILN_TRY(status);
     /* The first winner stored stands, so that processes which share the file agree. */
-    const char *stored = kiln_store_winner(context->store, STORE_USER, &quest->shape, &quest->scratch);
+    const char *stored =
+        kiln_store_winner(context->store, STORE_USER, &quest->shape, &quest->scratch);
     if (stored && strcmp(stored, tuning.winner->config) != 0)
         KILN_TRY(adopt_if_legal(quest, stored, KILN_ORIGIN_DATABASE));
     return quest->draft.config ? KILN_OK : adopt(quest, tuning.winner->config, KILN_ORIGIN_TUNED);
@@ -138,7 +140,8 @@ static kiln_status tune_once(struct quest *quest, const struct frame *given,
 
 static bool is_empty(const struct binding *binding) {
     for (int v = 0; v < binding->variable_count; v++)
-        if (binding->variables[v].kind == VARIABLE_DIMENSION && !binding->variables[v].value.integer)
+        if (binding->variables[v].kind == VARIABLE_DIMENSION &&
+            !binding->variables[v].value.integer)
             return true;
     return false;
 }
@@ -151,8 +154,10 @@ static kiln_status handle_miss(struct quest *quest, kiln_mode mode, bool capturi
         return adopt_nearest(quest);
     }
     if (mode == KILN_MODE_FROZEN)
-        return KILN_FAIL(KILN_ERROR_NOT_TUNED, "the mode is frozen, and no database has a winner "
-                                               "for '%s' on %s", binding->key, quest->shape.device);
+        return KILN_FAIL(KILN_ERROR_NOT_TUNED,
+                         "the mode is frozen, and no database has a winner "
+                         "for '%s' on %s",
+                         binding->key, quest->shape.device);
     quest->draft.provisional = mode == KILN_MODE_TUNE && capturing;
     struct miss miss = {binding->key, quest->shape.device, binding->problem, 1};
     kiln_store_put_miss(quest->visit->device->context->store, &miss);

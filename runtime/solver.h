@@ -1,4 +1,5 @@
-/* Choosing the config that serves a shape key: from memory, from a database, or as the mode says. */
+/* Choosing the config that serves a shape key: from memory, from a database, or as the mode says.
+ */
 #ifndef KILN_RUNTIME_SOLVER_H
 #define KILN_RUNTIME_SOLVER_H
 

@@ -17,7 +17,8 @@ struct stopwatch {
 static kiln_status sample(const struct stopwatch *watch, double *microseconds) {
     const struct timing *timing = watch->timing;
     if (timing->flush)
-        KILN_TRY(CU(MemsetD8Async, (CUdeviceptr)timing->flush, 0, timing->flush_bytes, watch->stream));
+        KILN_TRY(
+            CU(MemsetD8Async, (CUdeviceptr)timing->flush, 0, timing->flush_bytes, watch->stream));
     if (watch->replay) KILN_TRY(CU(GraphLaunch, watch->replay, watch->stream));
     KILN_TRY(CU(EventRecord, watch->start, watch->stream));
     KILN_TRY(watch->replay ? CU(GraphLaunch, watch->replay, watch->stream)

@@ -55,7 +55,8 @@ int kiln_store_count(struct store *store) { return store->count; }
 const char *kiln_store_path(struct store *store, int which) { return store->files[which].path; }
 
 /* Whether `status` is a success. If it is trouble with the file, that sets when to try `again`. */
-static bool went_well(struct store *store, struct file *file, kiln_status status, _Atomic double *again) {
+static bool went_well(struct store *store, struct file *file, kiln_status status,
+                      _Atomic double *again) {
     if (status == KILN_ERROR_IO) *again = INFINITY;
     if (status == KILN_ERROR_UNAVAILABLE) *again = kiln_now() + LOCKED_SECONDS;
     if (status && !atomic_exchange(&file->warned, true))
@@ -68,7 +69,8 @@ static struct file *readable(struct store *store, int which) {
     enum tunedb_access access = which == STORE_USER ? TUNEDB_WRITE : TUNEDB_SHIPPED;
     pthread_mutex_lock(&store->opening);
     bool usable = *file->path && kiln_now() >= file->read_again;
-    kiln_status status = usable && !file->db ? kiln_tunedb_open(file->path, access, &file->db) : KILN_OK;
+    kiln_status status =
+        usable && !file->db ? kiln_tunedb_open(file->path, access, &file->db) : KILN_OK;
     pthread_mutex_unlock(&store->opening);
     return usable && went_well(store, file, status, &file->read_again) ? file : NULL;
 }
@@ -122,7 +124,8 @@ bool kiln_store_binary(struct store *store, const char *key, struct arena *arena
                        struct binary *binary) {
     for (int which = 0; which < store->count; which++) {
         struct file *file = readable(store, which);
-        if (READ(file, kiln_tunedb_binary(file->db, key, arena, binary)) && binary->bytes) return true;
+        if (READ(file, kiln_tunedb_binary(file->db, key, arena, binary)) && binary->bytes)
+            return true;
     }
     return false;
 }

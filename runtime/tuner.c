@@ -1,7 +1,7 @@
 /* Candidates are compiled in the background and taken in order. Each must match the reference on a
- * small ragged sample, and at full size, where the reference is slow, the first such candidate. Then a few samples drop the clear
- * losers, and the finalists are timed in interleaved rounds, so that a drifting clock hurts all
- * alike. */
+ * small ragged sample, and at full size, where the reference is slow, the first such candidate.
+ * Then a few samples drop the clear losers, and the finalists are timed in interleaved rounds, so
+ * that a drifting clock hurts all alike. */
 #include "runtime/tuner.h"
 
 #include "base/digest.h"
@@ -80,7 +80,8 @@ static kiln_status choose_candidates(struct search *search) {
     /* Binaries that were chosen for a nearby bucket will do. The distance counts from where they
      * were chosen, or a tiny first call would be handed on to every size. */
     search->may_compile = true;
-    for (const struct relative *r = relatives; r < relatives + related && !search->effort->offline; r++) {
+    for (const struct relative *r = relatives; r < relatives + related && !search->effort->offline;
+         r++) {
         if (strcmp(r->winner.shape.device, shape.device) != 0 ||
             fabs(r->winner.searched_scale - shape.scale) > NEIGHBOURING_BUCKETS)
             continue;
@@ -94,7 +95,8 @@ static kiln_status choose_candidates(struct search *search) {
 static kiln_status open_workbenches(struct search *search, const struct frame *given) {
     KILN_TRY(kiln_bind(search->visit->device->context, search->binding->ragged, NULL, 0, 0,
                        search->arena, &search->ragged_binding));
-    KILN_TRY(kiln_workbench_open(search->visit, &search->ragged_binding, NULL, true, &search->ragged));
+    KILN_TRY(
+        kiln_workbench_open(search->visit, &search->ragged_binding, NULL, true, &search->ragged));
     KILN_TRY(kiln_workbench_expect(search->ragged, NULL));
     return kiln_workbench_open(search->visit, search->binding, given, true, &search->full);
 }
@@ -118,14 +120,15 @@ static kiln_status reject(struct search *search, struct trial *trial, kiln_statu
     if (visit->device->ops->synchronize(visit->stream) != KILN_OK)
         return KILN_FAIL(KILN_ERROR_DEVICE, "%s: the config %s faulted: %s", search->binding->key,
                          trial->config, trial->rejection);
-    kiln_log(visit->device->context, news ? KILN_LOG_WARNING : KILN_LOG_INFO,
-             "%s: rejected %s: %s", search->binding->key, trial->config, trial->rejection);
+    kiln_log(visit->device->context, news ? KILN_LOG_WARNING : KILN_LOG_INFO, "%s: rejected %s: %s",
+             search->binding->key, trial->config, trial->rejection);
     return KILN_OK;
 }
 
 /* A candidate disagrees with the anchor at full size. If the reference sides with the candidate, it
  * takes the anchor's place, and all that agreed with the anchor must face it too. If it does not,
- * the anchor stays: on some inputs no kernel is within tolerance, and they still deserve an answer. */
+ * the anchor stays: on some inputs no kernel is within tolerance, and they still deserve an answer.
+ */
 static kiln_status arbitrate(struct search *search, const struct program *program) {
     double error = 0;
     KILN_TRY(kiln_workbench_expect(search->full, NULL));
@@ -154,7 +157,8 @@ static kiln_status set_anchor(struct search *search, const struct program *progr
         KILN_TRY(kiln_workbench_expect(search->full, NULL));
         KILN_TRY(kiln_workbench_unwritten(search->full, &excused));
         if (holes > excused)
-            return KILN_FAIL(KILN_ERROR_MISMATCH, "it left %.0f elements unwritten", holes - excused);
+            return KILN_FAIL(KILN_ERROR_MISMATCH, "it left %.0f elements unwritten",
+                             holes - excused);
         KILN_TRY(kiln_workbench_expect(search->full, program));
     }
     search->anchor = program;
@@ -165,10 +169,12 @@ static kiln_status check_at_full_size(struct search *search, const struct progra
     if (!search->anchor) return set_anchor(search, program);
     double error = 0;
     kiln_status status = kiln_workbench_check(search->full, program, &error);
-    return status == KILN_ERROR_MISMATCH && !search->arbitrated ? arbitrate(search, program) : status;
+    return status == KILN_ERROR_MISMATCH && !search->arbitrated ? arbitrate(search, program)
+                                                                : status;
 }
 
-static kiln_status examine(struct search *search, const struct program *program, struct trial *trial) {
+static kiln_status examine(struct search *search, const struct program *program,
+                           struct trial *trial) {
     double samples[SAMPLES];
     KILN_TRY(kiln_workbench_check(search->ragged, program, &trial->error));
     KILN_TRY(check_at_full_size(search, program));
@@ -220,7 +226,8 @@ static kiln_status run_finals(struct search *search, const struct trial **winner
             KILN_TRY(kiln_workbench_time(search->full, programs[i], samples[i][round], SAMPLES));
     for (int i = 0; i < count; i++) {
         double all[ROUNDS * SAMPLES];
-        struct summary summary = kiln_summarize(memcpy(all, samples[i], sizeof all), KILN_COUNT(all));
+        struct summary summary =
+            kiln_summarize(memcpy(all, samples[i], sizeof all), KILN_COUNT(all));
         finalists[i]->microseconds = summary.median;
         finalists[i]->spread = summary.spread;
     }
@@ -234,13 +241,14 @@ static kiln_status run_finals(struct search *search, const struct trial **winner
 static kiln_status record(struct search *search, struct tuning *tuning) {
     struct device *device = search->visit->device;
     const struct program *program = NULL;
-    KILN_TRY(kiln_batch_load(search->batch,
-                             search->candidate_of[tuning->winner - search->trials.items], &program));
+    KILN_TRY(kiln_batch_load(
+        search->batch, search->candidate_of[tuning->winner - search->trials.items], &program));
     struct digest fingerprint = kiln_digest(program->source, strlen(program->source));
     struct winner winner = {.shape = kiln_shape_key(device, search->binding),
                             .config = tuning->winner->config,
                             .fingerprint = fingerprint.hex,
- .searched_scale = search->may_compile ? search->binding->scale : search->borrowed_scale,
+                            .searched_scale = search->may_compile ? search->binding->scale
+                                                                  : search->borrowed_scale,
                             .microseconds = tuning->winner->microseconds};
     tuning->trials = search->trials;
     if (search->trials.items[0].config == search->untuned && !search->trials.items[0].rejection)
@@ -259,16 +267,18 @@ static kiln_status start_batch(struct search *search) {
     search->anchor = NULL;
     search->arbitrated = false;
     search->first_failure = KILN_OK;
-    return kiln_batch_start(search->visit, search->binding, &search->candidates, search->may_compile ? search->deadline : 0,
-                            &search->batch);
+    return kiln_batch_start(search->visit, search->binding, &search->candidates,
+                            search->may_compile ? search->deadline : 0, &search->batch);
 }
 
-static kiln_status conduct(struct search *search, const struct frame *given, struct tuning *tuning) {
+static kiln_status conduct(struct search *search, const struct frame *given,
+                           struct tuning *tuning) {
     KILN_TRY(choose_candidates(search));
     KILN_TRY(start_batch(search));
     KILN_TRY(open_workbenches(search, given));
     KILN_TRY(screen(search));
-    if (!fastest(&search->trials, false) && !search->may_compile) { /* the binaries were not there */
+    if (!fastest(&search->trials, false) &&
+        !search->may_compile) { /* the binaries were not there */
         search->may_compile = true;
         KILN_TRY(start_batch(search));
         KILN_TRY(screen(search));

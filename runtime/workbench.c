@@ -56,7 +56,8 @@ static kiln_status copy(const struct visit *visit, void *to, const void *from, s
     return bytes ? visit->device->ops->copy(to, from, bytes, visit->stream) : KILN_OK;
 }
 
-static kiln_status fence(const struct visit *visit, size_t bytes, size_t shift, struct fenced *out) {
+static kiln_status fence(const struct visit *visit, size_t bytes, size_t shift,
+                         struct fenced *out) {
     KILN_TRY(kiln_acquire(visit, bytes + shift + 2 * (size_t)GUARD_BYTES, (void **)&out->block));
     out->data = out->block + GUARD_BYTES + shift;
     out->bytes = bytes;
@@ -85,7 +86,8 @@ static kiln_status check_guards(const struct visit *visit, const struct fenced *
 /* Memory for a slot, aligned no better than the key promises. */
 static kiln_status fence_slot(struct workbench *bench, int s, struct fenced *out) {
     kiln_tensor tensor = kiln_frame_tensor(bench->binding, &bench->frame, s);
-    size_t promised = (size_t)bench->binding->variables[0].min.integer, size = kiln_dtype_size(tensor.dtype);
+    size_t promised = (size_t)bench->binding->variables[0].min.integer,
+           size = kiln_dtype_size(tensor.dtype);
     size_t shift = promised >= 16 ? 0 : promised > size ? promised : size;
     KILN_TRY(fence(bench->visit, kiln_tensor_bytes(&tensor), shift, out));
     bench->frame.data[s] = out->data;
@@ -129,7 +131,8 @@ static kiln_status reset_outputs(struct workbench *bench) {
 }
 
 kiln_status kiln_workbench_open(const struct visit *visit, const struct binding *binding,
-                                const struct frame *given, bool for_tuning, struct workbench **bench) {
+                                const struct frame *given, bool for_tuning,
+                                struct workbench **bench) {
     struct workbench *made = *bench = calloc(1, sizeof *made);
     if (!made) return KILN_NO_MEMORY();
     made->visit = visit;
@@ -139,7 +142,8 @@ kiln_status kiln_workbench_open(const struct visit *visit, const struct binding 
     else
         kiln_frame_init(binding, &made->frame);
     bool needs_sample = !given;
-    for (int s = 0; s < binding->slot_count; s++) needs_sample |= for_tuning && binding->slots[s].sampled;
+    for (int s = 0; s < binding->slot_count; s++)
+        needs_sample |= for_tuning && binding->slots[s].sampled;
     if (needs_sample) KILN_TRY(make_sample(made, given));
     for (int s = 0; s < binding->slot_count; s++) {
         made->outputs[s].initial = made->frame.data[s];
@@ -187,17 +191,20 @@ static size_t lanes_for(size_t elements) {
     return elements / 64 < MAX_LANES ? elements / 64 + 1 : MAX_LANES;
 }
 
-static kiln_status prepare_comparison(struct workbench *bench, const struct slot *slot, struct output *output) {
+static kiln_status prepare_comparison(struct workbench *bench, const struct slot *slot,
+                                      struct output *output) {
     kiln_dtype dtype = slot->compare_as;
     size_t elements = output->own.bytes / kiln_dtype_size(dtype);
-    const char *problem = kiln_arena_format(&bench->arena, "lib.compare dtype=%s N=%zu L=%zu poison=%d",
-                                            kiln_dtype_name(dtype), elements, lanes_for(elements), poison_for(slot));
+    const char *problem =
+        kiln_arena_format(&bench->arena, "lib.compare dtype=%s N=%zu L=%zu poison=%d",
+                          kiln_dtype_name(dtype), elements, lanes_for(elements), poison_for(slot));
     if (!problem) return KILN_NO_MEMORY();
     KILN_TRY(kiln_generate_binding(bench->visit->device->context->generator, problem, NULL, 0, 0,
                                    &bench->arena, &output->comparison));
     KILN_TRY(kiln_prepare(bench->visit, &output->comparison, PROGRAM_REFERENCE, NULL, &bench->arena,
                           &output->compare));
-    if (!bench->lanes) KILN_TRY(kiln_acquire(bench->visit, sizeof bench->host_lanes, &bench->lanes));
+    if (!bench->lanes)
+        KILN_TRY(kiln_acquire(bench->visit, sizeof bench->host_lanes, &bench->lanes));
     return kiln_acquire(bench->visit, output->own.bytes, &output->expected);
 }
 
@@ -227,7 +234,8 @@ static kiln_status compare(struct workbench *bench, const struct output *output,
     size_t lanes = (size_t)kiln_frame_tensor(&output->comparison, &frame, 2).shape[0];
     KILN_TRY(kiln_run_program(bench->visit, &output->compare, &frame, NULL, 0));
     KILN_TRY(kiln_transfer(bench->visit, bench->host_lanes, bench->lanes, lanes * sizeof *total));
-    for (const struct difference *lane = bench->host_lanes; lane < bench->host_lanes + lanes; lane++) {
+    for (const struct difference *lane = bench->host_lanes; lane < bench->host_lanes + lanes;
+         lane++) {
         total->error2 += lane->error2;
         total->norm2 += lane->norm2;
         total->worst = fmax(total->worst, lane->worst);
@@ -246,7 +254,8 @@ kiln_status kiln_workbench_unwritten(struct workbench *bench, double *elements) 
         KILN_TRY(compare(bench, &bench->outputs[s], &found));
         kiln_tensor packed = kiln_frame_tensor(bench->binding, &bench->frame, s);
         memset(packed.strides, 0, sizeof packed.strides);
-        size_t gaps = (bench->outputs[s].own.bytes - kiln_tensor_bytes(&packed)) / kiln_dtype_size(packed.dtype);
+        size_t gaps = (bench->outputs[s].own.bytes - kiln_tensor_bytes(&packed)) /
+                      kiln_dtype_size(packed.dtype);
         *elements += found.poisoned - (double)gaps;
     }
     return KILN_OK;
@@ -268,11 +277,14 @@ kiln_status kiln_workbench_check(struct workbench *bench, const struct program *
                              found.misfits, slot->name,
                              kiln_dtype_is_float(slot->compare_as) ? "not finite" : "wrong");
         if (!(relative <= slot->tolerance))
-            return KILN_FAIL(KILN_ERROR_MISMATCH, "%s has a relative error of %.2g; %.2g is allowed",
-                             slot->name, relative, slot->tolerance);
+            return KILN_FAIL(KILN_ERROR_MISMATCH,
+                             "%s has a relative error of %.2g; %.2g is allowed", slot->name,
+                             relative, slot->tolerance);
         if (found.worst > WORST_ELEMENT * slot->tolerance * found.largest)
-            return KILN_FAIL(KILN_ERROR_MISMATCH, "an element of %s is off by %.2g, among values up "
-                                                  "to %.2g", slot->name, found.worst, found.largest);
+            return KILN_FAIL(KILN_ERROR_MISMATCH,
+                             "an element of %s is off by %.2g, among values up "
+                             "to %.2g",
+                             slot->name, found.worst, found.largest);
     }
     return KILN_OK;
 }

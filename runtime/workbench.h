@@ -12,7 +12,8 @@ struct workbench;
  * slots marked `sampled` from the sample either way. The visit and the binding must outlast it.
  * Close it even if this fails. */
 kiln_status kiln_workbench_open(const struct visit *visit, const struct binding *binding,
-                                const struct frame *given, bool for_tuning, struct workbench **bench);
+                                const struct frame *given, bool for_tuning,
+                                struct workbench **bench);
 void kiln_workbench_close(struct workbench *bench);
 
 const struct frame *kiln_workbench_frame(const struct workbench *bench);

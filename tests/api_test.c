@@ -7,7 +7,9 @@
 
 static const char SPLIT[] = "conv.forward config=split_k=3";
 
-static kiln_context *untuned(void) { return open_context((kiln_options){.mode = KILN_MODE_NEAREST}); }
+static kiln_context *untuned(void) {
+    return open_context((kiln_options){.mode = KILN_MODE_NEAREST});
+}
 
 static void infer_fills_in_outputs_and_touches_no_device(void **state) {
     kiln_context *kiln = open_context((kiln_options){.device = "cuda:99"});
@@ -32,16 +34,22 @@ static void binding_names_what_is_wrong(void **state) {
         kiln_arg arg;
         const char *message;
     } cases[] = {
-        {1, {"weight", SHAPE(KILN_F16, 4, 27, 6)}, "conv.forward: weight has Ci=6 but input has Ci=8"},
+        {1,
+         {"weight", SHAPE(KILN_F16, 4, 27, 6)},
+         "conv.forward: weight has Ci=6 but input has Ci=8"},
         {1, {"weight", SHAPE(KILN_BF16, 4, 27, 8)}, "weight is bf16 but input is f16"},
         {1, {"weight", SHAPE(KILN_F16, 4, 216)}, "weight has shape [4,216]; expected [Co,V,Ci]"},
-        {1, {"wieght", SHAPE(KILN_F16, 4, 27, 8)}, "unknown tensor 'wieght'; did you mean 'weight'?"},
+        {1,
+         {"wieght", SHAPE(KILN_F16, 4, 27, 8)},
+         "unknown tensor 'wieght'; did you mean 'weight'?"},
         {1, {"bias", SHAPE(KILN_F16, 4)}, "the tensor weight is missing"},
         {1, {"input", SHAPE(KILN_F16, 20, 8)}, "'input' is given twice"},
         {1, {NULL, SHAPE(KILN_F16, 4)}, "argument 1 has no name"},
         {2, {"neighbor", SHAPE(KILN_I64, 20, 27)}, "neighbor is i64; expected i32"},
         {2, {"neighbor", SHAPE(KILN_I32, -1, 27)}, "negative shape"},
-        {2, {"neighbor", SHAPE(KILN_I32, INT64_C(1) << 31, 27)}, "M=2147483648; expected 0 to 2147483647"},
+        {2,
+         {"neighbor", SHAPE(KILN_I32, INT64_C(1) << 31, 27)},
+         "M=2147483648; expected 0 to 2147483647"},
         {2, {"neighbor", SHAPE(KILN_I32, INT64_MAX, 27)}, "too large"},
         {2, {"neighbor", {NULL, KILN_I32, 2, {20, 27}, {32, 1}}}, "must be packed"},
         {0, {"input", {NULL, KILN_F16, 2, {20, 8}, {1, 20}}}, "the last must be 1"},
@@ -56,12 +64,13 @@ static void binding_names_what_is_wrong(void **state) {
     assert_refused(kiln_infer(kiln, NULL, NULL, 0), "NULL");
     assert_refused(kiln_infer(NULL, "conv.forward", NULL, 0), "NULL");
     assert_refused(kiln_run(kiln, "conv.forward", NULL, 0, NULL), "input is missing");
-    assert_refused(kiln_run(kiln, "conv.forward", good, 3, NULL), "output is missing");
+    assert_refused(kiln_run(kiln, "conv.forward", good, 3, NULL), "input has no data");
 }
 
 static void one_plan_serves_every_size(void **state) {
     kiln_context *kiln = untuned();
-    kiln_plan *plan = make_plan(kiln, "conv.forward N=300 Ci=8 Co=12 V=9 dtype=float32 config=split_k=3", NULL, 0);
+    kiln_plan *plan = make_plan(
+        kiln, "conv.forward N=300 Ci=8 Co=12 V=9 dtype=float32 config=split_k=3", NULL, 0);
     assert_string_equal(kiln_plan_key(plan), "conv.forward N=512 M=512 Ci=8 Co=12 V=9 dtype=f32");
     assert_int_equal(kiln_plan_origin(plan), KILN_ORIGIN_FORCED);
     size_t bytes = 0;
@@ -84,9 +93,12 @@ static void launch_checks_again(void **state) {
     size_t bytes = 0;
     assert_ok(kiln_plan_workspace(plan, conv.args, CONV_ARGS, &bytes));
     char *workspace = upload(kiln, SHAPE(KILN_U8, (int64_t)bytes + 16), NULL).data;
-    assert_refused(kiln_launch(plan, conv.args, CONV_ARGS, workspace, bytes - 1, NULL), "workspace has");
-    assert_refused(kiln_launch(plan, conv.args, CONV_ARGS, workspace + 16, bytes, NULL), "not aligned");
-    assert_refused(kiln_launch(plan, conv.args, CONV_ARGS - 1, workspace, bytes, NULL), "output is missing");
+    assert_refused(kiln_launch(plan, conv.args, CONV_ARGS, workspace, bytes - 1, NULL),
+                   "workspace has");
+    assert_refused(kiln_launch(plan, conv.args, CONV_ARGS, workspace + 16, bytes, NULL),
+                   "not aligned");
+    assert_refused(kiln_launch(plan, conv.args, CONV_ARGS - 1, workspace, bytes, NULL),
+                   "output is missing");
 
     struct conv bad;
 #define REFUSED(arg, change, message)                                                              \
@@ -100,12 +112,17 @@ static void launch_checks_again(void **state) {
     REFUSED(CONV_WEIGHT, tensor.data = NULL, "weight has no data");
     REFUSED(CONV_WEIGHT, name = "bias", "not made for a tensor 'bias'");
     REFUSED(CONV_OUTPUT, tensor.data = conv.args[CONV_INPUT].tensor.data, "output overlaps input");
-    REFUSED(CONV_OUTPUT, tensor = ((kiln_tensor){workspace, KILN_F32, 2, {40, 12}, {8, 1}}), "overlap itself");
-    REFUSED(CONV_INPUT, tensor = ((kiln_tensor){workspace, KILN_F32, 2, {40, 8}, {1 << 30, 1}}), "input_stride0");
+    REFUSED(CONV_OUTPUT, tensor = ((kiln_tensor){workspace, KILN_F32, 2, {40, 12}, {8, 1}}),
+            "overlap itself");
+    REFUSED(CONV_INPUT, tensor = ((kiln_tensor){workspace, KILN_F32, 2, {40, 8}, {1 << 30, 1}}),
+            "input_stride0");
     conv.args[CONV_INPUT].tensor = (kiln_tensor){workspace, KILN_F32, 2, {40, 8}, {24, 1}};
-    REFUSED(CONV_OUTPUT, tensor = ((kiln_tensor){workspace + 96, KILN_F32, 2, {40, 12}, {24, 1}}), "overlaps input");
-    REFUSED(CONV_OUTPUT, tensor = ((kiln_tensor){workspace + 64, KILN_F32, 2, {40, 12}, {24, 1}}), "overlaps input");
-    REFUSED(CONV_OUTPUT, tensor = ((kiln_tensor){workspace + 32, KILN_F32, 2, {40, 12}, {28, 1}}), "overlaps input");
+    REFUSED(CONV_OUTPUT, tensor = ((kiln_tensor){workspace + 96, KILN_F32, 2, {40, 12}, {24, 1}}),
+            "overlaps input");
+    REFUSED(CONV_OUTPUT, tensor = ((kiln_tensor){workspace + 64, KILN_F32, 2, {40, 12}, {24, 1}}),
+            "overlaps input");
+    REFUSED(CONV_OUTPUT, tensor = ((kiln_tensor){workspace + 32, KILN_F32, 2, {40, 12}, {28, 1}}),
+            "overlaps input");
     assert_int_equal(*(uint32_t *)download(kiln, &conv.args[CONV_OUTPUT].tensor), 0xeeeeeeee);
 }
 
@@ -115,12 +132,15 @@ static void strided_and_misaligned_rows(void **state) {
     kiln_context *kiln = untuned();
     struct conv conv = make_conv(kiln, VOXELS);
     float host[VOXELS][PITCH] = {{0}};
-    for (size_t n = 0; n < VOXELS; n++) memcpy(&host[n][1], &conv.input[n * CONV_CI], sizeof(float[CONV_CI]));
+    for (size_t n = 0; n < VOXELS; n++)
+        memcpy(&host[n][1], &conv.input[n * CONV_CI], sizeof(float[CONV_CI]));
     kiln_tensor both = upload(kiln, SHAPE(KILN_F32, VOXELS, PITCH), host);
-    conv.args[CONV_INPUT].tensor = (kiln_tensor){(float *)both.data + 1, KILN_F32, 2, {VOXELS, CONV_CI}, {PITCH, 1}};
+    conv.args[CONV_INPUT].tensor =
+        (kiln_tensor){(float *)both.data + 1, KILN_F32, 2, {VOXELS, CONV_CI}, {PITCH, 1}};
     conv.args[CONV_OUTPUT].tensor =
         (kiln_tensor){(float *)both.data + 1 + CONV_CI, KILN_F32, 2, {VOXELS, CONV_CO}, {PITCH, 1}};
-    assert_non_null(strstr(kiln_plan_key(make_plan(kiln, "conv.forward", conv.args, CONV_ARGS)), "align=4"));
+    assert_non_null(
+        strstr(kiln_plan_key(make_plan(kiln, "conv.forward", conv.args, CONV_ARGS)), "align=4"));
     assert_ok(kiln_run(kiln, "conv.forward", conv.args, CONV_ARGS, NULL));
     assert_answer(kiln, &conv);
     const float *after = download(kiln, &both);
@@ -148,7 +168,8 @@ static void a_bad_index_is_ignored_or_reported(void **state) {
         if (conv.neighbor[i] < 0) conv.neighbor[i] = bad[i % 4];
     conv.args[CONV_NEIGHBOR].tensor = upload(kiln, conv.args[CONV_NEIGHBOR].tensor, conv.neighbor);
     conv.args[CONV_OUTPUT].tensor = upload(kiln, conv.args[CONV_OUTPUT].tensor, NULL);
-    assert_refused(kiln_run(strict, "conv.forward", conv.args, CONV_ARGS, NULL), "conv.forward: neighbor[0,");
+    assert_refused(kiln_run(strict, "conv.forward", conv.args, CONV_ARGS, NULL),
+                   "conv.forward: neighbor[0,");
     assert_ok(kiln_run(kiln, "conv.forward", conv.args, CONV_ARGS, NULL));
     assert_answer(kiln, &conv);
 }
@@ -182,7 +203,8 @@ struct ledger {
 static void *take(void *user, size_t bytes, kiln_stream stream) {
     struct ledger *ledger = user;
     void *memory = NULL;
-    if (bytes <= ledger->limit && kiln_malloc(ledger->source, bytes, &memory) == KILN_OK) ledger->taken++;
+    if (bytes <= ledger->limit && kiln_malloc(ledger->source, bytes, &memory) == KILN_OK)
+        ledger->taken++;
     return memory;
 }
 
@@ -201,10 +223,12 @@ static void the_callers_allocator_serves_and_may_run_short(void **state) {
     assert_ok(kiln_run(kiln, SPLIT, conv.args, CONV_ARGS, NULL));
     assert_answer(kiln, &conv);
     assert_int_equal(ledger.taken, 1);
-    assert_fails(kiln_run(kiln, SPLIT, large.args, CONV_ARGS, NULL), KILN_ERROR_MEMORY, "allocator refused");
+    assert_fails(kiln_run(kiln, SPLIT, large.args, CONV_ARGS, NULL), KILN_ERROR_MEMORY,
+                 "allocator refused");
 
     /* There is too little for a search, but enough for the op. */
-    assert_int_equal(kiln_plan_origin(make_plan(kiln, "conv.forward", conv.args, CONV_ARGS)), KILN_ORIGIN_DEFAULT);
+    assert_int_equal(kiln_plan_origin(make_plan(kiln, "conv.forward", conv.args, CONV_ARGS)),
+                     KILN_ORIGIN_DEFAULT);
     assert_int_equal(warnings, 1);
     assert_int_equal(ledger.taken, ledger.returned);
 }
@@ -226,8 +250,10 @@ static void *run_repeatedly(void *argument) {
 static void threads_share_a_context(void **state) {
     kiln_context *kiln = untuned();
     struct worker workers[4];
-    for (int i = 0; i < 4; i++) workers[i] = (struct worker){.kiln = kiln, .conv = make_conv(kiln, 30 + i)};
-    for (int i = 0; i < 4; i++) assert_int_equal(pthread_create(&workers[i].thread, NULL, run_repeatedly, &workers[i]), 0);
+    for (int i = 0; i < 4; i++)
+        workers[i] = (struct worker){.kiln = kiln, .conv = make_conv(kiln, 30 + i)};
+    for (int i = 0; i < 4; i++)
+        assert_int_equal(pthread_create(&workers[i].thread, NULL, run_repeatedly, &workers[i]), 0);
     for (int i = 0; i < 4; i++) pthread_join(workers[i].thread, NULL);
     for (int i = 0; i < 4; i++) {
         assert_int_equal(workers[i].status, KILN_OK);
@@ -246,7 +272,8 @@ static void options_are_checked(void **state) {
     longer.later = 1;
     assert_refused(kiln_context_create(&longer.known, &kiln), "does not have");
     assert_null(kiln);
-#define WITH(...) kiln_context_create(&(kiln_options){.size = sizeof(kiln_options), __VA_ARGS__}, &kiln)
+#define WITH(...)                                                                                  \
+    kiln_context_create(&(kiln_options){.size = sizeof(kiln_options), __VA_ARGS__}, &kiln)
     assert_refused(kiln_context_create(&(kiln_options){0}, &kiln), "options.size");
     assert_refused(WITH(.device = "gpu"), "unknown device 'gpu'");
     assert_refused(WITH(.device = "cuda:x"), "unknown device");
@@ -267,8 +294,9 @@ static void dlpack_converts(void **state) {
     } dl = {scratch_memory(256, 1), 2, 0, 2, 4, 16, 1, (int64_t[]){3, 5}, (int64_t[]){8, 1}, 6};
     kiln_tensor tensor;
     kiln_context *kiln = open_context((kiln_options){.device = "cuda"});
-    assert_refused(kiln_tensor_from_dlpack(open_context((kiln_options){.device = "cpu"}), &dl, &tensor),
-                   "is on cuda:0, but the device is cpu");
+    assert_refused(
+        kiln_tensor_from_dlpack(open_context((kiln_options){.device = "cpu"}), &dl, &tensor),
+        "is on cuda:0, but the device is cpu");
     assert_ok(kiln_tensor_from_dlpack(kiln, &dl, &tensor));
     assert_ptr_equal(tensor.data, (char *)dl.data + 6);
     assert_int_equal(tensor.dtype, KILN_BF16);

@@ -124,7 +124,9 @@ class Machine(Case):
         self.fails(1, "NVIDIA driver", "bench", "conv.neighbors", **lacking)
         report = self.report("doctor", **lacking)
         self.assertEqual(report["devices"], "none")
-        self.assertEqual([row["part"] for row in report["parts"] if not row["ok"]], ["driver", "nvrtc", "host compiler"])
+        self.assertEqual(
+            [row["part"] for row in report["parts"] if not row["ok"]], ["driver", "nvrtc", "host compiler"]
+        )
 
     def test_doctor_finds_nvrtc_and_copes_with_any_path(self):
         parts = {row["part"]: row for row in self.report("doctor", KILN_DB='/no/"\udcff.db')["parts"]}

@@ -23,7 +23,9 @@ class Configs(Case):
         self.check("conv.forward Ci=16 Co=24 V=9 align=4", SAMPLE)
 
     def test_tf32_on_ampere_too(self):
-        self.check("conv.forward dtype=f32 tf32=true Ci=18 Co=40 V=8", SAMPLE, "sim:sm_86" if DEVICE == "sim" else DEVICE)
+        self.check(
+            "conv.forward dtype=f32 tf32=true Ci=18 Co=40 V=8", SAMPLE, "sim:sm_86" if DEVICE == "sim" else DEVICE
+        )
 
     def test_exact_f32(self):
         self.check("conv.forward dtype=f32 Ci=5 Co=70 with=bias", SAMPLE)

@@ -20,9 +20,11 @@ def neighbors(coords, out_coords=None, kernel=(3, 3, 3), stride=(1, 1, 1), dilat
         return [[0, *row][-4:] for row in array.tolist()]
 
     index = {tuple(row): n for n, row in enumerate(rows(coords)) if row[0] >= 0}
-    taps = list(itertools.product(*([(t - (k - 1) // 2) * d for t in range(k)] for k, d in zip(kernel, dilation))))
+    taps = list(
+        itertools.product(*([(t - (k - 1) // 2) * d for t in range(k)] for k, d in zip(kernel, dilation, strict=True)))
+    )
     found = [
-        index.get((batch, *(p * s + o for p, s, o in zip(point, stride, tap))), -1)
+        index.get((batch, *(p * s + o for p, s, o in zip(point, stride, tap, strict=True))), -1)
         for batch, *point in rows(coords if out_coords is None else out_coords)
         for tap in taps
     ]

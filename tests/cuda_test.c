@@ -81,7 +81,8 @@ static void end_capture_and_replay(struct capture capture) {
 
 static void a_launch_and_a_miss_can_be_captured(void **state) {
     kiln_context *kiln = open_context((kiln_options){.validate = 1});
-    struct conv planned = make_conv(kiln, 500), missed = make_conv(kiln, 5000), split = make_conv(kiln, 50);
+    struct conv planned = make_conv(kiln, 500), missed = make_conv(kiln, 5000),
+                split = make_conv(kiln, 50);
     kiln_plan *plan = make_plan(kiln, "conv.forward config=split_k=1", planned.args, CONV_ARGS);
 
     struct capture capture = begin_capture();
@@ -95,7 +96,8 @@ static void a_launch_and_a_miss_can_be_captured(void **state) {
     assert_int_equal(stats_of(kiln).timed, 0);
 
     /* What stood in during the capture does not keep the key from being tuned. */
-    assert_int_equal(kiln_plan_origin(make_plan(kiln, "conv.forward", missed.args, CONV_ARGS)), KILN_ORIGIN_TUNED);
+    assert_int_equal(kiln_plan_origin(make_plan(kiln, "conv.forward", missed.args, CONV_ARGS)),
+                     KILN_ORIGIN_TUNED);
 }
 
 struct bystander {
@@ -106,7 +108,8 @@ struct bystander {
 
 static void *tune_elsewhere(void *argument) {
     struct bystander *self = argument;
-    self->status = kiln_plan_create(self->kiln, "test.segments", NULL, 0, CU_STREAM_PER_THREAD, &self->plan);
+    self->status =
+        kiln_plan_create(self->kiln, "test.segments", NULL, 0, CU_STREAM_PER_THREAD, &self->plan);
     return NULL;
 }
 

@@ -7,7 +7,8 @@ static const int64_t FAULT = 424242;
 
 static int64_t apply(int64_t a, enum expr_op op, int64_t b) {
     const struct expr left = {.op = EXPR_VARIABLE, .value = 1}, right = {.value = b};
-    const struct expr whole = {.op = op, .left = &left, .right = op == EXPR_CEIL_POW2 ? NULL : &right};
+    const struct expr whole = {
+        .op = op, .left = &left, .right = op == EXPR_CEIL_POW2 ? NULL : &right};
     bool fault = false;
     int64_t value = kiln_expr_evaluate(&whole, (union value[]){{0}, {a}}, &fault);
     return fault ? FAULT : value;

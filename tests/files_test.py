@@ -114,7 +114,12 @@ class Files(Case):
     def test_the_output_appears_whole_or_not_at_all(self):
         self.write("c.npy", npy(COORDS))
         os.mkfifo(self.folder / "pipe")
-        for out, message in ("no/", "No such file"), ("c.npy/out", "Not a directory"), ("pipe", "not a regular file"), ("out.npy", "misnamed"):
+        for out, message in (
+            ("no/", "No such file"),
+            ("c.npy/out", "Not a directory"),
+            ("pipe", "not a regular file"),
+            ("out.npy", "misnamed"),
+        ):
             self.fails(2, message, *RUN, "--in", "coords=c.npy", "--out", out)
         self.out.write_text("precious")
         self.refuses(npy(COORDS[[0, 0]]), "repeats")

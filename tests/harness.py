@@ -60,7 +60,13 @@ class Case(unittest.TestCase):
     def kiln(self, *words, status=0, **env):
         env = {**os.environ, "KILN_DB": self.database, "KILN_OP_PATH": str(TESTS / "ops"), **env}
         done = subprocess.run(
-            [KILN, *map(str, words)], capture_output=True, text=True, errors="replace", env=env, cwd=self.folder, check=False
+            [KILN, *map(str, words)],
+            capture_output=True,
+            text=True,
+            errors="replace",
+            env=env,
+            cwd=self.folder,
+            check=False,
         )
         self.assertEqual(done.returncode, status, f"kiln {words}\n{done.stdout}{done.stderr}")
         return done

@@ -22,7 +22,8 @@ static void make_segments(kiln_context *kiln, kiln_arg args[ARGS]) {
 }
 
 #define assert_holds(kiln, arg, type, ...)                                                         \
-    assert_memory_equal(download(kiln, &(arg).tensor), ((type[]){__VA_ARGS__}), sizeof((type[]){__VA_ARGS__}))
+    assert_memory_equal(download(kiln, &(arg).tensor), ((type[]){__VA_ARGS__}),                    \
+                        sizeof((type[]){__VA_ARGS__}))
 
 static void in_out_optional_and_opaque_tensors_survive_tuning(void **state) {
     kiln_context *kiln = open_context((kiln_options){.mode = KILN_MODE_TUNE});
@@ -33,7 +34,8 @@ static void in_out_optional_and_opaque_tensors_survive_tuning(void **state) {
 
     kiln_plan *plan = make_plan(kiln, "test.segments", args, ARGS);
     assert_int_equal(kiln_plan_origin(plan), KILN_ORIGIN_TUNED);
-    assert_string_equal(kiln_plan_key(plan), "test.segments T=4 S=2 F=2 dtype=f32 index=u16 with=lengths,saved");
+    assert_string_equal(kiln_plan_key(plan),
+                        "test.segments T=4 S=2 F=2 dtype=f32 index=u16 with=lengths,saved");
     assert_int_equal(warnings, 0);
     assert_holds(kiln, args[STATE], float, 10, 20, -1, 30, 40);
     assert_holds(kiln, args[LENGTHS], uint32_t, 0xeeeeeeee, 0xeeeeeeee);
@@ -61,7 +63,8 @@ static void scalars_are_kernel_arguments(void **state) {
     assert_int_equal(stats_of(kiln).compiled, 1);
 
     shift = 101;
-    assert_refused(kiln_run(kiln, "test.segments", args, STATE + 3, NULL), "shift is 101; expected -100 to 100");
+    assert_refused(kiln_run(kiln, "test.segments", args, STATE + 3, NULL),
+                   "shift is 101; expected -100 to 100");
     args[STATE + 2].tensor = SCALAR(KILN_F32, &scale);
     assert_refused(kiln_run(kiln, "test.segments", args, STATE + 3, NULL), "expected an integer");
     args[STATE + 2].name = "shfit";
@@ -69,7 +72,8 @@ static void scalars_are_kernel_arguments(void **state) {
 }
 
 static void determinism_is_part_of_the_key_and_rules_configs_out(void **state) {
-    kiln_context *kiln = open_context((kiln_options){.mode = KILN_MODE_NEAREST, .deterministic = 1});
+    kiln_context *kiln =
+        open_context((kiln_options){.mode = KILN_MODE_NEAREST, .deterministic = 1});
     kiln_plan *plan = make_plan(kiln, "test.segments", NULL, 0);
     assert_non_null(strstr(kiln_plan_key(plan), " deterministic=true"));
     assert_refused(kiln_plan_create(kiln, "test.segments config=order=any", NULL, 0, NULL, &plan),
@@ -80,18 +84,21 @@ static void an_expression_makes_the_signature(void **state) {
     const char problem[] = "test.fused fn=\"function(a, skip, k) return a * k + skip end\"";
     kiln_context *kiln = open_context((kiln_options){.mode = KILN_MODE_NEAREST});
     double k = 3;
-    kiln_arg args[] = {{"a", upload(kiln, SHAPE(KILN_F32, 2, 1, 1, 1, 1, 2), (float[]){1, 2, 3, 4})},
-                       {"skip", upload(kiln, SHAPE(KILN_F32, 2, 1, 1, 1, 1, 2), (float[]){10, 20, 30, 40})},
-                       {"k", SCALAR(KILN_F64, &k)},
-                       {.name = "output"}};
+    kiln_arg args[] = {
+        {"a", upload(kiln, SHAPE(KILN_F32, 2, 1, 1, 1, 1, 2), (float[]){1, 2, 3, 4})},
+        {"skip", upload(kiln, SHAPE(KILN_F32, 2, 1, 1, 1, 1, 2), (float[]){10, 20, 30, 40})},
+        {"k", SCALAR(KILN_F64, &k)},
+        {.name = "output"}};
     assert_ok(kiln_infer(kiln, problem, args, 4));
     assert_int_equal(args[3].tensor.rank, 6);
     args[3].tensor.data = args[1].tensor.data; /* in place, which this op allows */
     assert_ok(kiln_run(kiln, problem, args, 4, NULL));
     assert_holds(kiln, args[3], float, 13, 26, 39, 52);
-    assert_refused(kiln_run(kiln, problem, (kiln_arg[]){args[0], args[1], args[3]}, 3, NULL), "the scalar k is missing");
+    assert_refused(kiln_run(kiln, problem, (kiln_arg[]){args[0], args[1], args[3]}, 3, NULL),
+                   "the scalar k is missing");
     k = -1;
-    assert_refused(kiln_run(kiln, problem, args, 4, NULL), "k is -1; expected a finite number from 0");
+    assert_refused(kiln_run(kiln, problem, args, 4, NULL),
+                   "k is -1; expected a finite number from 0");
     args[3].tensor.data = (float *)args[1].tensor.data + 1;
     assert_refused(kiln_run(kiln, problem, args, 4, NULL), "output overlaps");
     assert_refused(kiln_infer(kiln, problem, args, 1), "the tensor skip is missing");

@@ -76,7 +76,8 @@ local outer = cuda [[
 ]]
 local code = outer { body = inner { x = { y = 7 }, flag = false, real = 2.0 }, nothing = {} }
 local function mark(offset) return ('#line %d "tests/lua_test.lua"\n'):format(here + offset) end
-equal(cuda.render(code), mark(6) .. "if (true) {\n" .. mark(2) .. "    first(7, false);\n    second(2.0);\n" .. mark(9) .. "}\n")
+local body = "    first(7, false);\n    second(2.0);\n"
+equal(cuda.render(code), mark(6) .. "if (true) {\n" .. mark(2) .. body .. mark(9) .. "}\n")
 equal(cuda.render(cuda "a ${text} c" { text = "${not_a_hole} 100%" }):match "a .*", "a ${not_a_hole} 100% c\n")
 fails(":" .. here + 2 .. ": nothing fills the hole %${x.y}", inner, {})
 fails("known only at launch", inner, { x = { y = n } })

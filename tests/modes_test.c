@@ -20,7 +20,8 @@ static int query(const char *file, const char *text) {
     int value = -1, result = 0;
     assert_int_equal(sqlite3_open(scratch_path(file), &db), SQLITE_OK);
     assert_int_equal(sqlite3_prepare_v2(db, text, -1, &statement, NULL), SQLITE_OK);
-    while ((result = sqlite3_step(statement)) == SQLITE_ROW) value = sqlite3_column_int(statement, 0);
+    while ((result = sqlite3_step(statement)) == SQLITE_ROW)
+        value = sqlite3_column_int(statement, 0);
     sqlite3_finalize(statement);
     sqlite3_close(db);
     assert_int_equal(result, SQLITE_DONE);
@@ -56,16 +57,19 @@ static void a_neighbouring_bucket_compiles_nothing(void **state) {
     /* But they are not handed on for ever: 8 times the size is searched afresh. */
     origin(kiln, "test.segments T=400 S=40");
     origin(kiln, "test.segments T=800 S=80");
-    assert_int_equal(query("kiln.db", "SELECT count(*) FROM winners WHERE searched_scale = scale"), 2);
+    assert_int_equal(query("kiln.db", "SELECT count(*) FROM winners WHERE searched_scale = scale"),
+                     2);
 
     query("kiln.db", "DELETE FROM binaries");
-    assert_int_equal(origin(in_mode(KILN_MODE_TUNE), "test.segments T=1600 S=160"), KILN_ORIGIN_TUNED);
+    assert_int_equal(origin(in_mode(KILN_MODE_TUNE), "test.segments T=1600 S=160"),
+                     KILN_ORIGIN_TUNED);
 }
 
 static void nearest_never_times_and_records_its_misses(void **state) {
     kiln_context *kiln = in_mode(KILN_MODE_NEAREST);
     assert_int_equal(origin(kiln, PROBLEM), KILN_ORIGIN_DEFAULT);
-    assert_int_equal(query("kiln.db", "SELECT count FROM misses WHERE problem LIKE '%T=100 S=10%'"), 1);
+    assert_int_equal(query("kiln.db", "SELECT count FROM misses WHERE problem LIKE '%T=100 S=10%'"),
+                     1);
     origin(in_mode(KILN_MODE_TUNE), PROBLEM);
     assert_int_equal(query("kiln.db", "SELECT count(*) FROM misses"), 0);
 
@@ -86,7 +90,8 @@ static void frozen_fails_naming_the_key_and_runs_from_a_shipped_file(void **stat
 
     const char *shipped = scratch_path("what?ever#100%.db");
     origin(open_context((kiln_options){.mode = KILN_MODE_TUNE, .database = shipped}), PROBLEM);
-    frozen = open_context((kiln_options){.mode = KILN_MODE_FROZEN, .database = "", .shipped = shipped});
+    frozen =
+        open_context((kiln_options){.mode = KILN_MODE_FROZEN, .database = "", .shipped = shipped});
     assert_int_equal(origin(frozen, PROBLEM), KILN_ORIGIN_SHIPPED);
     assert_int_equal(stats_of(frozen).compiled, 0);
     assert_int_equal(warnings, 0);
@@ -117,7 +122,8 @@ static void trouble_with_the_store_never_fails_an_op(void **state) {
     assert_ok(kiln_write_file(scratch_path("thesis"), junk, sizeof junk));
     const char *paths[] = {scratch_path("thesis"), scratch_path("thesis/below/kiln.db")};
     for (int i = 0; i < 2; i++) {
-        kiln_context *kiln = open_context((kiln_options){.mode = KILN_MODE_TUNE, .database = paths[i]});
+        kiln_context *kiln =
+            open_context((kiln_options){.mode = KILN_MODE_TUNE, .database = paths[i]});
         assert_int_equal(origin(kiln, PROBLEM), KILN_ORIGIN_TUNED);
         assert_int_equal(origin(kiln, "test.segments T=100 S=20"), KILN_ORIGIN_TUNED);
         assert_int_equal(warnings, i + 1);
@@ -131,9 +137,11 @@ static void trouble_with_the_store_never_fails_an_op(void **state) {
 static void no_wrong_config_can_win(void **state) {
     kiln_context *kiln = open_context((kiln_options){.mode = KILN_MODE_TUNE, .tune_seconds = 600});
     /* These zeros would hide a fault, but the op asks to be tuned on its sample. */
-    kiln_arg silent = {"x", upload(kiln, SHAPE(KILN_F32, 1000), scratch_memory(1000, sizeof(float)))};
+    kiln_arg silent = {"x",
+                       upload(kiln, SHAPE(KILN_F32, 1000), scratch_memory(1000, sizeof(float)))};
     assert_string_equal(kiln_plan_config(make_plan(kiln, "test.faulty", &silent, 1)), "fault=none");
-    assert_int_equal(query("kiln.db", "SELECT count(*) FROM trials WHERE rejection IS NOT NULL"), 10);
+    assert_int_equal(query("kiln.db", "SELECT count(*) FROM trials WHERE rejection IS NOT NULL"),
+                     10);
     assert_int_equal(query("kiln.db", "SELECT count(*) FROM trials WHERE finalist"), 1);
     assert_int_equal(warnings, 1);
 }

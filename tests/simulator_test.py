@@ -18,7 +18,9 @@ REASONS = {
 
 class Simulator(Case):
     def faults(self, **env):
-        report = self.report("check", "test.faulty", "simulated=true", "--all-configs", "--device", "sim", status=1, **env)
+        report = self.report(
+            "check", "test.faulty", "simulated=true", "--all-configs", "--device", "sim", status=1, **env
+        )
         self.assertEqual(report["checked"], len(REASONS) + 1)
         return {failure["config"].removeprefix("fault="): failure["reason"] for failure in report["failures"]}
 
@@ -33,7 +35,9 @@ class Simulator(Case):
         self.assertNotEqual(other, found)
 
     def test_fibers_by_ucontext_as_on_other_processors(self):
-        compiler = self.write("cxx", f'#!/bin/sh\nexec {os.environ.get("KILN_CXX", "c++")} -DKILN_PORTABLE_FIBERS "$@"\n')
+        compiler = self.write(
+            "cxx", f'#!/bin/sh\nexec {os.environ.get("KILN_CXX", "c++")} -DKILN_PORTABLE_FIBERS "$@"\n'
+        )
         compiler.chmod(0o755)
         words = "check", "conv.forward", "N=20", "Ci=8", "V=3", "--device", "sim", "--db", ""
         self.assertEqual(self.report(*words, KILN_CXX=str(compiler))["failed"], 0)

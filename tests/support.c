@@ -41,7 +41,8 @@ static int remove_entry(const char *path, const struct stat *about, int kind, st
 
 int tear_down(void **state) {
     for (size_t i = 0; i < held.plan_count; i++) kiln_plan_destroy(held.plans[i]);
-    for (size_t i = 0; i < held.tensor_count; i++) kiln_free(held.tensors[i].owner, held.tensors[i].data);
+    for (size_t i = 0; i < held.tensor_count; i++)
+        kiln_free(held.tensors[i].owner, held.tensors[i].data);
     for (size_t i = 0; i < held.context_count; i++) kiln_context_destroy(held.contexts[i]);
     int removed = nftw(held.folder, remove_entry, 8, FTW_DEPTH | FTW_PHYS);
     kiln_arena_free(&held.arena);
@@ -53,7 +54,9 @@ const char *scratch_path(const char *name) {
     return kiln_arena_format(&held.arena, "%s/%s", held.folder, name);
 }
 
-void *scratch_memory(size_t count, size_t size) { return kiln_arena_alloc(&held.arena, count, size); }
+void *scratch_memory(size_t count, size_t size) {
+    return kiln_arena_alloc(&held.arena, count, size);
+}
 
 static void count_warnings(void *user, kiln_log_level level, const char *message) {
     if (level == KILN_LOG_WARNING) warnings++;
@@ -82,7 +85,8 @@ kiln_plan *make_plan(kiln_context *kiln, const char *problem, const kiln_arg *ar
     return held.plans[held.plan_count++];
 }
 
-void check_status(kiln_status got, kiln_status wanted, const char *text, const char *file, int line) {
+void check_status(kiln_status got, kiln_status wanted, const char *text, const char *file,
+                  int line) {
     if (got == wanted && strstr(kiln_last_error(), text)) return;
     print_error("expected status %d with \"%s\", got %d: %s\n", wanted, text, got,
                 got ? kiln_last_error() : "");
@@ -132,8 +136,10 @@ struct conv make_conv(kiln_context *kiln, int voxels) {
                     weight[(o * CONV_TAPS + v) * CONV_CI + i] * conv.input[n * CONV_CI + i];
     }
     conv.args[0] = (kiln_arg){"input", upload(kiln, SHAPE(KILN_F32, voxels, CONV_CI), conv.input)};
-    conv.args[1] = (kiln_arg){"weight", upload(kiln, SHAPE(KILN_F32, CONV_CO, CONV_TAPS, CONV_CI), weight)};
-    conv.args[2] = (kiln_arg){"neighbor", upload(kiln, SHAPE(KILN_I32, voxels, CONV_TAPS), conv.neighbor)};
+    conv.args[1] =
+        (kiln_arg){"weight", upload(kiln, SHAPE(KILN_F32, CONV_CO, CONV_TAPS, CONV_CI), weight)};
+    conv.args[2] =
+        (kiln_arg){"neighbor", upload(kiln, SHAPE(KILN_I32, voxels, CONV_TAPS), conv.neighbor)};
     conv.args[3] = (kiln_arg){"output", upload(kiln, SHAPE(KILN_F32, voxels, CONV_CO), NULL)};
     return conv;
 }

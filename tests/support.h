@@ -1,4 +1,5 @@
-/* What the C tests share: a scratch folder, contexts, tensors, and a convolution with its answer. */
+/* What the C tests share: a scratch folder, contexts, tensors, and a convolution with its answer.
+ */
 #ifndef KILN_TESTS_SUPPORT_H
 #define KILN_TESTS_SUPPORT_H
 
@@ -10,11 +11,13 @@
 
 #include <cmocka.h>
 
-/* Takes the device from the command line. Exits with 77, a skip, if it is a GPU and there is none. */
+/* Takes the device from the command line. Exits with 77, a skip, if it is a GPU and there is none.
+ */
 void choose_device(int argc, char **argv);
 extern const char *device;
 
-/* Each test gets an empty folder, and all that it makes through this header is released after it. */
+/* Each test gets an empty folder, and all that it makes through this header is released after it.
+ */
 int set_up(void **state);
 int tear_down(void **state);
 #define TEST(name) cmocka_unit_test_setup_teardown(name, set_up, tear_down)
@@ -33,13 +36,15 @@ kiln_plan *make_plan(kiln_context *kiln, const char *problem, const kiln_arg *ar
 #define assert_ok(call) check_status(call, KILN_OK, "", __FILE__, __LINE__)
 #define assert_fails(call, status, text) check_status(call, status, text, __FILE__, __LINE__)
 #define assert_refused(call, text) assert_fails(call, KILN_ERROR_INPUT, text)
-void check_status(kiln_status got, kiln_status wanted, const char *text, const char *file, int line);
+void check_status(kiln_status got, kiln_status wanted, const char *text, const char *file,
+                  int line);
 
 #define SHAPE(type, ...)                                                                           \
     ((kiln_tensor){.dtype = (type),                                                                \
                    .rank = sizeof((int64_t[]){__VA_ARGS__}) / sizeof(int64_t),                     \
                    .shape = {__VA_ARGS__}})
-#define SCALAR(type, pointer) ((kiln_tensor){.data = (pointer), .dtype = (type), .rank = KILN_SCALAR})
+#define SCALAR(type, pointer)                                                                      \
+    ((kiln_tensor){.data = (pointer), .dtype = (type), .rank = KILN_SCALAR})
 
 /* Gives a tensor device memory, holding `host` or, if that is NULL, bytes of 0xee. */
 kiln_tensor upload(kiln_context *kiln, kiln_tensor tensor, const void *host);

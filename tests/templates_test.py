@@ -60,6 +60,15 @@ class Errors(Case):
         self.assertIn('#line 6 "mine/op.lua"', self.kiln("emit", "mine.op", "--ops", "ops", "--lines").stdout)
 
 
+class Manual(Case):
+    def test_its_example_op_works(self):
+        page = (TESTS.parent / "docs/writing-an-op.md").read_text()
+        self.write("demo/axpy.lua", re.search(r"```lua\n(.*?)```", page, re.DOTALL)[1])
+        command = re.search(r"```sh\nkiln (.*)", page)[1].split()
+        self.assertEqual(self.report(*command)["checked"], 3)
+        self.kiln("compile", "demo.axpy", "dtype=f16", "--ops", ".")
+
+
 class Source(Case):
     def source(self, *words, **env):
         return self.report("emit", *words, "--lines", **env)["source"]
@@ -72,7 +81,9 @@ class Source(Case):
         self.assertEqual(self.source("test.primitives"), self.source("test.primitives", KILN_OP_PATH="elsewhere"))
 
     def test_pairs_has_one_order(self):
-        lua = "local s = '' for k in pairs { z = 1, b = 1, [2] = 1, a = 1, 1 } do s = s .. k end plan:include('// ' .. s)"
+        lua = (
+            "local s = '' for k in pairs { z = 1, b = 1, [2] = 1, a = 1, 1 } do s = s .. k end plan:include('// ' .. s)"
+        )
         self.write("ops/mine/op.lua", OP % (lua, ""))
         self.assertIn("// 12abz", self.source("mine.op", "--ops", "ops"))
 

@@ -16,14 +16,19 @@ static struct tunedb *open_scratch(void) {
     return db;
 }
 
-static struct winner winner_at(const char *key, const char *model, double scale, const char *config) {
-    return (struct winner){{key, model, 1, "op", "family", scale}, config, "print", 1.5, scale, NULL};
+static struct winner winner_at(const char *key, const char *model, double scale,
+                               const char *config) {
+    return (struct winner){
+        {key, model, 1, "op", "family", scale}, config, "print", 1.5, scale, NULL};
 }
 
 static void the_first_winner_stands_unless_replaced(void **state) {
     struct tunedb *one = open_scratch(), *other = open_scratch();
-    struct winner first = winner_at("x'); DROP TABLE winners; --", "gpu", 3, "a=1"), second = first, found;
-    struct trial tried[] = {{"a=1", NULL, true, 1.5, 0, 0}, {"a=2", "wrong", false, 0, 0, 0}, {"a=3", NULL, true, 1, 0, 0}};
+    struct winner first = winner_at("x'); DROP TABLE winners; --", "gpu", 3, "a=1"), second = first,
+                  found;
+    struct trial tried[] = {{"a=1", NULL, true, 1.5, 0, 0},
+                            {"a=2", "wrong", false, 0, 0, 0},
+                            {"a=3", NULL, true, 1, 0, 0}};
     struct trials finalists;
     second.config = "a=2";
     assert_ok(kiln_tunedb_put_winner(one, &first, &(struct trials){tried, 3}, false));
@@ -36,7 +41,8 @@ static void the_first_winner_stands_unless_replaced(void **state) {
 
     /* A replacement that fails half way, on a repeated trial, changes nothing. */
     tried[2] = tried[0];
-    assert_fails(kiln_tunedb_put_winner(other, &second, &(struct trials){tried, 3}, true), KILN_ERROR_IO, "UNIQUE");
+    assert_fails(kiln_tunedb_put_winner(other, &second, &(struct trials){tried, 3}, true),
+                 KILN_ERROR_IO, "UNIQUE");
     assert_ok(kiln_tunedb_winner(one, &first.shape, &arena, &found));
     assert_string_equal(found.config, "a=1");
     assert_ok(kiln_tunedb_put_winner(other, &second, &(struct trials){0}, true));
@@ -48,9 +54,11 @@ static void the_first_winner_stands_unless_replaced(void **state) {
 
 static void relatives_come_by_device_and_then_by_distance(void **state) {
     struct tunedb *db = open_scratch();
-    const struct winner stored[] = {winner_at("k10", "other", 10, "c"), winner_at("k2", "gpu", 2, "b"),
+    const struct winner stored[] = {winner_at("k10", "other", 10, "c"),
+                                    winner_at("k2", "gpu", 2, "b"),
                                     winner_at("k12", "gpu", 12, "a")};
-    for (int i = 0; i < 3; i++) assert_ok(kiln_tunedb_put_winner(db, &stored[i], &(struct trials){0}, false));
+    for (int i = 0; i < 3; i++)
+        assert_ok(kiln_tunedb_put_winner(db, &stored[i], &(struct trials){0}, false));
     struct winner wanted = winner_at("k10", "gpu", 10, NULL), found;
     struct winners relatives;
     assert_ok(kiln_tunedb_winner(db, &wanted.shape, &arena, &found));
@@ -85,7 +93,8 @@ static void reading_creates_and_changes_nothing(void **state) {
     struct tunedb *db = NULL;
     struct winners winners;
     size_t size = 1;
-    assert_fails(kiln_tunedb_open(scratch_path("absent.db"), TUNEDB_READ, &db), KILN_ERROR_IO, "No such file");
+    assert_fails(kiln_tunedb_open(scratch_path("absent.db"), TUNEDB_READ, &db), KILN_ERROR_IO,
+                 "No such file");
     assert_int_not_equal(access(scratch_path("absent.db"), F_OK), 0);
     assert_ok(kiln_write_file(scratch_path("empty.db"), "", 0));
     assert_ok(kiln_tunedb_open(scratch_path("empty.db"), TUNEDB_SHIPPED, &db));

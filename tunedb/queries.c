@@ -109,7 +109,8 @@ static kiln_status unlock(struct tunedb *db, kiln_status status) {
 
 /* ---- Winners and trials ---------------------------------------------------------------------- */
 
-#define WINNER_COLUMNS "key, device, space, op, family, scale, config, fingerprint, microseconds, searched_scale"
+#define WINNER_COLUMNS                                                                             \
+    "key, device, space, op, family, scale, config, fingerprint, microseconds, searched_scale"
 #define SELECT_WINNERS "SELECT " WINNER_COLUMNS ", tuned_at FROM winners "
 #define WHERE_SHAPE "WHERE key = ? AND device = ? AND space = ? "
 #define SHAPE(shape) (shape)->key, (shape)->device, (shape)->space
@@ -151,7 +152,8 @@ kiln_status kiln_tunedb_relatives(struct tunedb *db, const struct shape_key *sha
 kiln_status kiln_tunedb_all_winners(struct tunedb *db, struct arena *arena,
                                     struct winners *winners) {
     struct results found = {.read = read_winner, .size = sizeof(struct winner), .arena = arena};
-    KILN_TRY(RUN_ALONE(db, &found, SELECT_WINNERS "ORDER BY device, family, scale, key, space", ""));
+    KILN_TRY(
+        RUN_ALONE(db, &found, SELECT_WINNERS "ORDER BY device, family, scale, key, space", ""));
     *winners = (struct winners){found.items, found.count};
     return KILN_OK;
 }
@@ -188,9 +190,8 @@ static kiln_status write_winner(struct tunedb *db, const struct winner *winner,
     KILN_TRY(run(db, NULL, "DELETE FROM trials " WHERE_SHAPE, "tti", SHAPE(shape)));
     for (int i = 0; i < trials->count; i++) {
         const struct trial *trial = &trials->items[i];
-        KILN_TRY(run(db, NULL,
-                     "INSERT INTO trials VALUES (?, ?, ?, ?, ?, ?, nullif(?, 0), ?, ?)", "ttittirrr",
-                     SHAPE(shape), trial->config, trial->rejection, trial->finalist,
+        KILN_TRY(run(db, NULL, "INSERT INTO trials VALUES (?, ?, ?, ?, ?, ?, nullif(?, 0), ?, ?)",
+                     "ttittirrr", SHAPE(shape), trial->config, trial->rejection, trial->finalist,
                      trial->microseconds, trial->spread, trial->error));
     }
     return run(db, NULL, "DELETE FROM misses WHERE key = ? AND device = ?", "tt", shape->key,
@@ -222,7 +223,8 @@ static void read_binary(struct row *row, void *item) {
 
 kiln_status kiln_tunedb_binary(struct tunedb *db, const char *key, struct arena *arena,
                                struct binary *binary) {
-    struct results found = {.read = read_binary, .size = sizeof(struct stored_binary), .arena = arena};
+    struct results found = {
+        .read = read_binary, .size = sizeof(struct stored_binary), .arena = arena};
     *binary = (struct binary){0};
     KILN_TRY(RUN_ALONE(db, &found,
                        "SELECT key, target, compiler, checksum, bytes FROM binaries WHERE key = ?",
@@ -230,8 +232,8 @@ kiln_status kiln_tunedb_binary(struct tunedb *db, const char *key, struct arena 
     if (!found.count) return KILN_OK;
     const struct stored_binary *stored = found.items;
     if (strcmp(kiln_digest(stored->binary.bytes, stored->binary.size).hex, stored->checksum) != 0)
-        return KILN_FAIL(KILN_ERROR_MISMATCH, "%s: the binary %s does not match its checksum", db->path,
-                         key);
+        return KILN_FAIL(KILN_ERROR_MISMATCH, "%s: the binary %s does not match its checksum",
+                         db->path, key);
     *binary = stored->binary;
     return KILN_OK;
 }

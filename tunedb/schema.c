@@ -51,7 +51,8 @@ enum { FORMAT = KILN_COUNT(migrations) };
 kiln_status kiln_tunedb_failure(struct tunedb *db) {
     if (sqlite3_errcode(db->sql) == SQLITE_NOMEM) return KILN_NO_MEMORY();
     bool busy = sqlite3_errcode(db->sql) == SQLITE_BUSY;
-    return KILN_FAIL(busy ? KILN_ERROR_UNAVAILABLE : KILN_ERROR_IO, "%s: %s", db->path, sqlite3_errmsg(db->sql));
+    return KILN_FAIL(busy ? KILN_ERROR_UNAVAILABLE : KILN_ERROR_IO, "%s: %s", db->path,
+                     sqlite3_errmsg(db->sql));
 }
 
 kiln_status kiln_tunedb_execute(struct tunedb *db, const char *statements) {
@@ -94,7 +95,8 @@ static kiln_status migrate(struct tunedb *db) {
     KILN_TRY(kiln_tunedb_execute(db, "BEGIN IMMEDIATE"));
     int format = 0;
     kiln_status status = read_format(db, &format); /* another process may have got here first */
-    for (; !status && format < FORMAT; format++) status = kiln_tunedb_execute(db, migrations[format]);
+    for (; !status && format < FORMAT; format++)
+        status = kiln_tunedb_execute(db, migrations[format]);
     char stamp[96];
     snprintf(stamp, sizeof stamp, "PRAGMA application_id = %d; PRAGMA user_version = %d",
              APPLICATION_ID, FORMAT);
@@ -138,13 +140,12 @@ static kiln_status open_file(struct tunedb *db, const char *path, enum tunedb_ac
     db->path = own_path;
     if (access == TUNEDB_WRITE) make_folders(own_path);
 
-    int mode = access == TUNEDB_WRITE ? SQLITE_OPEN_READWRITE | SQLITE_OPEN_CREATE
-                                      : SQLITE_OPEN_READONLY;
+    int mode =
+        access == TUNEDB_WRITE ? SQLITE_OPEN_READWRITE | SQLITE_OPEN_CREATE : SQLITE_OPEN_READONLY;
     if (sqlite3_open_v2(uri, &db->sql, mode | SQLITE_OPEN_URI, NULL) != SQLITE_OK)
-        return sqlite3_system_errno(db->sql)
-                   ? KILN_FAIL(KILN_ERROR_IO, "cannot open %s: %s", path,
-                               strerror(sqlite3_system_errno(db->sql)))
-                   : kiln_tunedb_failure(db);
+        return sqlite3_system_errno(db->sql) ? KILN_FAIL(KILN_ERROR_IO, "cannot open %s: %s", path,
+                                                         strerror(sqlite3_system_errno(db->sql)))
+                                             : kiln_tunedb_failure(db);
     sqlite3_busy_timeout(db->sql, BUSY_MILLISECONDS);
 
     int format = 0;

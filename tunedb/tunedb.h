@@ -64,7 +64,8 @@ struct trials {
 kiln_status kiln_tunedb_relatives(struct tunedb *db, const struct shape_key *shape,
                                   struct arena *arena, struct winners *winners);
 
-kiln_status kiln_tunedb_all_winners(struct tunedb *db, struct arena *arena, struct winners *winners);
+kiln_status kiln_tunedb_all_winners(struct tunedb *db, struct arena *arena,
+                                    struct winners *winners);
 
 /* The finalists of the search that chose a winner, fastest first. */
 kiln_status kiln_tunedb_finalists(struct tunedb *db, const struct shape_key *shape,

@@ -109,7 +109,7 @@ local function legal(p, c)
     local s = derive(p, c)
     if not s then return false, "the tile is too small for its warps" end
     if s.row_bytes ~= 64 and s.row_bytes ~= 128 then return false, "tile_k must span 64 or 128 bytes" end
-    if c.tile_n > math.max(16, expr.ceil_pow2(p.Co)) then return false, "tile_n is far wider than Co" end
+    if c.tile_n > 16 and c.tile_n >= 2 * p.Co then return false, "tile_n is far wider than Co" end
     if s.registers > 255 or s.threads * s.registers > 65536 then return false, "it needs too many registers" end
     if s.shared > p.target.shared_per_block then return false, "it needs too much shared memory" end
     if c.split_k > expr.ceil_div(s.window * p.Ci, c.tile_k) then return false, "split_k exceeds the tiles of K" end

@@ -85,7 +85,8 @@ end
 local REFERENCE = cuda [[
     const i64 tap[] = {a, b, c}, kernel[] = {${kernel}}, stride[] = {${stride}}, dilation[] = {${dilation}};
     Point point = ${centre};
-    for (int d = 0; d < 3; d++) point.at[d + 1] = point.at[d + 1] * stride[d] + (tap[d] - (kernel[d] - 1) / 2) * dilation[d];
+    for (int d = 0; d < 3; d++)
+        point.at[d + 1] = point.at[d + 1] * stride[d] + (tap[d] - (kernel[d] - 1) / 2) * dilation[d];
     neighbor(m, (a * kernel[1] + b) * kernel[2] + c) = lowest_row(point, coords, N, head, next);
 ]]
 

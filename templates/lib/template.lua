@@ -17,6 +17,8 @@ local host = require "host"
 ---@field lines Line[]
 ---@field open boolean? its holes are still to be filled
 ---@overload fun(values: table): Code
+
+---The metatable of all Code.
 local Code = {}
 
 ---@alias Text string|number|boolean|Code|Text[]

@@ -321,7 +321,9 @@ local function settle_scalars(call, args)
     local names = settings.names(call.scalars)
     for _, spec in ipairs(call.scalars) do
         call.unset[spec[1]] = spec.default == nil and not call.texts[spec[1]]
-        if call.unset[spec[1]] then call.values[spec[1]] = math.min(math.max(1, spec.min or 1), spec.max or math.huge) end
+        if call.unset[spec[1]] then -- tuning needs some value
+            call.values[spec[1]] = math.min(math.max(1, spec.min or 1), spec.max or math.huge)
+        end
     end
     settle(call, call.scalars, function() return true end)
     for _, arg in ipairs(args) do
@@ -355,7 +357,7 @@ return function(request)
         table.move(specs, 1, #specs, #call.attributes + 1, call.attributes)
     end
     local known = settings.names(call.attributes, { "with", "config" })
-    if type(op.dims) == "table" then settings.names(op.dims, known) end
+    if type(op.dims) == "table" then settings.names(declared(op.dims, call), known) end
     list = claim(call, list, known)
     settle(call, call.attributes, function(spec) return spec.type ~= "dtype" end)
     call.values.deterministic = call.values.deterministic or request.deterministic or false

@@ -34,7 +34,9 @@ function faces.actual(_, value) return value end
 function faces.bucket(dim, value) return expr.min(expr.ceil_pow2(value), dim.max or math.maxinteger) end
 
 ---@type Sizing
-function faces.ragged(dim) return dim.ragged or math.max(dim.min or 0, math.min(DEFAULT_RAGGED, dim.max or DEFAULT_RAGGED)) end
+function faces.ragged(dim)
+    return dim.ragged or math.max(dim.min or 0, math.min(DEFAULT_RAGGED, dim.max or DEFAULT_RAGGED))
+end
 
 ---The call as a problem string. An attribute at a constant default is left out, so that keys
 ---outlive the addition of new attributes.
@@ -133,7 +135,8 @@ end
 ---@param sizing Sizing?
 ---@return Problem
 function faces.view(call, target, sizing)
-    local p = { target = target, tensors = {} }
+    local p = {}
+    p.target, p.tensors = target, {}
     for name, value in pairs(call.values) do
         p[name] = value
     end

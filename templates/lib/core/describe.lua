@@ -42,7 +42,8 @@ function describe.op(call)
     for _, tensor in ipairs(call.tensors) do
         describe_tensor(tensor.spec, add)
     end
-    for _, dim in ipairs(type(call.op.dims) == "table" and call.op.dims or call.dims) do
+    local dims = call.op.dims
+    for _, dim in ipairs(type(dims) == "table" and dims or call.dims) do
         add("dimensions", "name", dim[1], "kind", dim.dynamic and "dynamic" or "exact",
             "range", ("%d..%s"):format(dim.min or 0, dim.max or ""), "about", dim.doc or "")
     end

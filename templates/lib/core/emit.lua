@@ -73,13 +73,15 @@ local function kernel(plan, step)
             table.insert(step.parameters, parameter)
         end
     end
-    return KERNEL {
+    local code = KERNEL {
         name = step.name,
         bounds = expr.product(step.block) .. (step.resident and ", " .. step.resident or ""),
         parameters = table.concat(declarations, ",\n"),
         preamble = opening,
         body = step.body,
-    }, ENTRY { name = step.name, run = step.loop and "run_loop" or "run_kernel", arguments = table.concat(arguments, ", ") }
+    }
+    local run = step.loop and "run_loop" or "run_kernel"
+    return code, ENTRY { name = step.name, run = run, arguments = table.concat(arguments, ", ") }
 end
 
 ---Declares those of the call's dtypes, exact dimensions and `has_NAME` flags that are among `names`.
@@ -93,7 +95,8 @@ local function constants(call, names)
     end
     for _, dim in ipairs(call.dims) do
         local value = call.values[dim[1]]
-        if not dim.dynamic then offer(dim[1], "constexpr " .. (value >> 31 == 0 and "int" or "i64") .. " %s = %s;", value) end
+        local format = value < 1 << 31 and "constexpr int %s = %s;" or "constexpr i64 %s = %s;"
+        if not dim.dynamic then offer(dim[1], format, value) end
     end
     for _, tensor in ipairs(call.tensors) do
         offer("has_" .. tensor.name, "constexpr bool %s = %s;", tensor.present)

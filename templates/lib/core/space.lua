@@ -49,7 +49,8 @@ local function parse(call, text)
     for part in text:gmatch "[^,%s]+" do
         local typed, value = part:match "^(.-)=(.*)$"
         if not typed then errors.refuse("%s: expected knob=value, not %s", call.name, errors.quote(part)) end
-        local name = settings.resolve(typed, names) or errors.unknown(call.name, "knob", typed, names)
+        local name = settings.resolve(typed, names) or typed
+        if not settings.resolve(name, names) then errors.unknown(call.name, "knob", typed, names) end
         if config[name] ~= nil then errors.refuse("%s: %s is set twice", call.name, name) end
         for _, knob in ipairs(knobs) do
             for _, candidate in ipairs(knob[1] == name and knob[2] or {}) do

@@ -84,9 +84,8 @@ return {
                     else bits = sign | ((raw + 0xfff + (raw >> 13 & 1) >> 13) - ((127 - 15) << 10));
                 }
                 operator f32() const {
-                    const u32 size = bits & 0x7fff;
-                    const f32 x = size < 0x400 ? size * 0x1p-24f
-                                               : bit_cast<f32>((size << 13) + ((size < 0x7c00 ? 127 - 15 : 255 - 31) << 23));
+                    const u32 size = bits & 0x7fff, bias = size < 0x7c00 ? 127 - 15 : 255 - 31;
+                    const f32 x = size < 0x400 ? size * 0x1p-24f : bit_cast<f32>((size << 13) + (bias << 23));
                     return bit_cast<f32>(bit_cast<u32>(x) | u32(bits >> 15) << 31);
                 }
             };

@@ -13,7 +13,8 @@
 
 #ifdef KILN_ASAN
 extern "C" void __sanitizer_start_switch_fiber(void **fake_stack, const void *bottom, size_t size);
-extern "C" void __sanitizer_finish_switch_fiber(void *fake_stack, const void **bottom, size_t *size);
+extern "C" void __sanitizer_finish_switch_fiber(void *fake_stack, const void **bottom,
+                                                size_t *size);
 extern "C" void __asan_poison_memory_region(const volatile void *start, size_t size);
 extern "C" void __asan_unpoison_memory_region(const volatile void *start, size_t size);
 #endif

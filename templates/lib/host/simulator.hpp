@@ -32,7 +32,9 @@ namespace sim {
 struct Dim3 {
     unsigned x, y, z;
     uint64_t volume() const { return uint64_t(x) * y * z; }
-    Dim3 point(uint64_t n) const { return {unsigned(n % x), unsigned(n / x % y), unsigned(n / x / y)}; }
+    Dim3 point(uint64_t n) const {
+        return {unsigned(n % x), unsigned(n / x % y), unsigned(n / x / y)};
+    }
 };
 
 // These two mirror the structs of the same names in runtime/host.c.

@@ -5,8 +5,9 @@ local cuda = require "lib.template"
 local expr = require "lib.expr"
 
 local KERNEL = cuda [[
-    enum { wrong, one_wrong, unwritten, overrun, underrun, workspace_overrun, only_when_large, hole_when_large, stale_workspace,
-           no_barrier, no_wait, early_refill, unset_shared, misaligned, beyond_shared, deadlock, split_warp, none };
+    enum { wrong, one_wrong, unwritten, overrun, underrun, workspace_overrun, only_when_large, hole_when_large,
+           stale_workspace, no_barrier, no_wait, early_refill, unset_shared, misaligned, beyond_shared,
+           deadlock, split_warp, none };
     constexpr int fault = ${fault};
     const i64 i = i64(blockIdx.x) * 64 + threadIdx.x, mirrored = i ^ 63;
     f32* const staged = (f32*)shared_memory();
@@ -35,8 +36,12 @@ local KERNEL = cuda [[
     if (fault != unwritten || i != N - 1) y[i] = value;
 ]]
 
-local ANYWHERE = { "wrong", "one_wrong", "unwritten", "overrun", "underrun", "workspace_overrun", "stale_workspace", "undefined" }
-local SIMULATED = { "no_barrier", "no_wait", "early_refill", "unset_shared", "misaligned", "beyond_shared", "deadlock", "split_warp" }
+local ANYWHERE = {
+    "wrong", "one_wrong", "unwritten", "overrun", "underrun", "workspace_overrun", "stale_workspace", "undefined",
+}
+local SIMULATED = {
+    "no_barrier", "no_wait", "early_refill", "unset_shared", "misaligned", "beyond_shared", "deadlock", "split_warp",
+}
 
 local faults, simulated = {}, {}
 table.move(ANYWHERE, 1, #ANYWHERE, 1, faults)
@@ -48,7 +53,10 @@ table.move({ "hole_when_large", "only_when_large", "none" }, 1, 3, #faults + 1, 
 return require "test.common" {
     attributes = { { "simulated", type = "bool", default = false } },
     dims = { { "N", dynamic = true, default = 1000, ragged = 131 } },
-    tensors = { { "x", shape = "N", dtype = "f32", sampled = true }, { "y", shape = "N", dtype = "f32", role = "out" } },
+    tensors = {
+        { "x", shape = "N", dtype = "f32", sampled = true },
+        { "y", shape = "N", dtype = "f32", role = "out" },
+    },
     space = {
         version = 1,
         knobs = { { "fault", faults } },

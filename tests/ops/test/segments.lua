@@ -45,7 +45,10 @@ return require "test.common" {
     },
     space = {
         version = 1,
-        knobs = { { "order", { "fixed", "any" } }, { "block", { 32, 64 }, when = function(c) return c.order == "fixed" end } },
+        knobs = {
+            { "order", { "fixed", "any" } },
+            { "block", { 32, 64 }, when = function(c) return c.order == "fixed" end },
+        },
         repeatable = function(_, c) return c.order == "fixed" end,
     },
     plan = function(plan, p, c)

@@ -14,7 +14,8 @@ local FETCH_BOX = {
                          " [%2], [%3, {%4, %5}], [%0];\n"
                          "again: mbarrier.try_wait.parity.shared.b64 done, [%0], 0;\n"
                          "@!done bra again; }"
-                         :: "r"(barrier), "r"(bytes), "r"(shared_address(to)), "l"(&map), "r"(column), "r"(row) : "memory");
+                         :: "r"(barrier), "r"(bytes), "r"(shared_address(to)), "l"(&map), "r"(column), "r"(row)
+                         : "memory");
         }
         __device__ u32 cluster_size() {
             u32 blocks;
@@ -27,7 +28,8 @@ local FETCH_BOX = {
             memset(to, 0, bytes);
             for (u32 r = 0; r < map.box[1] && row + r < map.shape[1]; r++)
                 memcpy(to + r * map.box[0] * map.element_size,
-                       map.base + (row + r) * map.byte_strides[1] + column * map.element_size, map.box[0] * map.element_size);
+                       map.base + (row + r) * map.byte_strides[1] + column * map.element_size,
+                       map.box[0] * map.element_size);
         }
         u32 cluster_size() { return sim::self->block->launch->cluster.volume(); }
     ]],
@@ -48,10 +50,13 @@ return require "test.common" {
                 if (threadIdx.x == 0) fetch_box(shared_memory(), x_map, 8 * blockIdx.x, 4 * blockIdx.y, 128);
                 sync_block();
                 const i64 row = 4 * blockIdx.y + threadIdx.x / 8;
-                if (row < R) y[16 * row + 8 * blockIdx.x + threadIdx.x % 8] = ((f32*)shared_memory())[threadIdx.x] * cluster_size();
+                const f32 value = ((f32*)shared_memory())[threadIdx.x];
+                if (row < R) y[16 * row + 8 * blockIdx.x + threadIdx.x % 8] = value * cluster_size();
             ]],
         }
     end,
-    reference = function(plan) plan:loop { name = "twice", over = { "r < R", "c < 16" }, body = "y(r, c) = 2 * x(r, c);" } end,
+    reference = function(plan)
+        plan:loop { name = "twice", over = { "r < R", "c < 16" }, body = "y(r, c) = 2 * x(r, c);" }
+    end,
     sample = function(plan) plan:noise("x", -1, 1) end,
 }
