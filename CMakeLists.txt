@@ -26,7 +26,7 @@ find_path(NVRTC_INCLUDE nvrtc.h ${cuda_places} ${cuda_includes} REQUIRED NO_CACH
 
 # Programs in the build tree find the NVRTC beside those headers. DT_RPATH, unlike DT_RUNPATH, also
 # serves a dlopen made by a library or by a sanitizer.
-set(CMAKE_BUILD_RPATH "${NVRTC_INCLUDE}/../lib")
+get_filename_component(CMAKE_BUILD_RPATH "${NVRTC_INCLUDE}/../lib" ABSOLUTE)
 add_link_options(LINKER:--disable-new-dtags)
 
 # ---- Settings ----
