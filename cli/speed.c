@@ -37,6 +37,9 @@ static kiln_status tune(struct job *job, json_t **report) {
     struct invocation *call = job->call;
     if (call->context->choice.kind == DEVICE_CPU)
         return KILN_BAD_INPUT("the cpu device has nothing to tune");
+    if (job->binding.empty)
+        return KILN_BAD_INPUT("%s has a dimension of 0, so there is nothing to time",
+                              job->binding.problem);
     struct effort effort = {call->budget > 0 ? call->budget : TUNE_SECONDS, TUNE_CANDIDATES, true};
     struct tuning tuning;
     KILN_TRY(kiln_tune(&job->visit, &job->binding, job->given, &effort, &call->arena, &tuning));

@@ -138,18 +138,10 @@ static kiln_status tune_once(struct quest *quest, const struct frame *given,
     return status;
 }
 
-static bool is_empty(const struct binding *binding) {
-    for (int v = 0; v < binding->variable_count; v++)
-        if (binding->variables[v].kind == VARIABLE_DIMENSION &&
-            !binding->variables[v].value.integer)
-            return true;
-    return false;
-}
-
 /* No database knows the key. */
 static kiln_status handle_miss(struct quest *quest, kiln_mode mode, bool capturing) {
     const struct binding *binding = quest->binding;
-    if (is_empty(binding)) { /* there is nothing to time, and no reason to fail */
+    if (binding->empty) { /* there is nothing to time, and no reason to fail */
         quest->draft.provisional = true;
         return adopt_nearest(quest);
     }
@@ -171,7 +163,7 @@ static kiln_status pursue(struct quest *quest, const struct frame *given,
     kiln_mode mode = context->options.mode;
     bool capturing = false;
     KILN_TRY(visit->device->ops->capturing(visit->stream, &capturing));
-    bool may_time = !capturing && !is_empty(quest->binding);
+    bool may_time = !capturing && !quest->binding->empty;
     *solution = recall(quest, !may_time);
     if (*solution) return KILN_OK;
 

@@ -31,6 +31,7 @@ class Usage(Case):
             "check conv.forward --device cpu": "check on cuda or sim",
             "tune conv.forward --budget soon": "--budget is 'soon'",
             "bench conv.forward --mode hot": "unknown mode 'hot'",
+            "tune conv.forward N=0 --device sim": "nothing to time",
             "db drop": "unknown action 'drop'",
             "db list --db gone.db": "No such file",
         }.items():

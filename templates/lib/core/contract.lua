@@ -49,6 +49,13 @@ local function mean_log_bucket(call)
     return sum / math.max(count, 1)
 end
 
+local function is_empty(call)
+    for _, dim in ipairs(call.dims) do
+        if dim.dynamic and call.values[dim[1]] == 0 then return true end
+    end
+    return false
+end
+
 ---@param call Call
 ---@return table
 return function(call)
@@ -65,6 +72,7 @@ return function(call)
         config = call.texts.config,
         scale = mean_log_bucket(call),
         sized = call.sized,
+        empty = is_empty(call),
         cold = call.op.cost.cold,
         space_version = call.op.space.version,
         variables = (faces.variables(call)),
