@@ -80,6 +80,7 @@ static kiln_status check_batch(struct checker *checker, const struct configs *co
     struct batch *batch = NULL;
     kiln_status status = kiln_batch_start(&job->visit, &job->binding, configs, INFINITY, &batch);
     if (!status && !checker->bench) { /* while the first configs compile */
+        kiln_log(job->call->context, KILN_LOG_PROGRESS, "running the reference");
         status =
             kiln_workbench_open(&job->visit, &job->binding, job->given, false, &checker->bench);
         if (!status) status = kiln_workbench_expect(checker->bench, NULL);

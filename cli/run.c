@@ -29,6 +29,8 @@ static kiln_status compute(struct job *job, const struct solution **solution) {
         KILN_TRY(kiln_malloc(job->call->context, kiln_tensor_bytes(&tensor), &job->memory[s]));
         job->frame.data[s] = job->memory[s];
     }
+    kiln_log(job->call->context, KILN_LOG_PROGRESS, "running %s on %s", job->binding.op,
+             job->visit.device->model);
     return kiln_run_program(&job->visit, &(*solution)->program, &job->frame, NULL, 0);
 }
 

@@ -1,9 +1,6 @@
 #include "generator/expr.h"
 
-int64_t kiln_expr_evaluate(const struct expr *expr, const union value *variables, bool *fault) {
-    if (expr->op == EXPR_CONSTANT) return expr->value;
-    if (expr->op == EXPR_VARIABLE) return variables[expr->value].integer;
-
+int64_t kiln_expr_apply(const struct expr *expr, const union value *variables, bool *fault) {
     int64_t a = kiln_expr_evaluate(expr->left, variables, fault);
     int64_t b = expr->right ? kiln_expr_evaluate(expr->right, variables, fault) : 0;
     int64_t result = 0;

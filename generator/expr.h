@@ -30,7 +30,15 @@ union value {
     double real;
 };
 
-/* Sets `*fault` on overflow or division by zero, and otherwise leaves it as it is. */
-int64_t kiln_expr_evaluate(const struct expr *expr, const union value *variables, bool *fault);
+int64_t kiln_expr_apply(const struct expr *expr, const union value *variables, bool *fault);
+
+/* Sets `*fault` on overflow or division by zero, and otherwise leaves it as it is. Most of what a
+ * launch evaluates is leaves, which take no call. */
+static inline int64_t kiln_expr_evaluate(const struct expr *expr, const union value *variables,
+                                         bool *fault) {
+    if (expr->op == EXPR_CONSTANT) return expr->value;
+    if (expr->op == EXPR_VARIABLE) return variables[expr->value].integer;
+    return kiln_expr_apply(expr, variables, fault);
+}
 
 #endif

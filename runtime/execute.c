@@ -10,8 +10,7 @@ struct evaluator {
 };
 
 static int64_t evaluate(struct evaluator *e, const struct expr *expr) {
-    return expr->op == EXPR_CONSTANT ? expr->value
-                                     : kiln_expr_evaluate(expr, e->frame->values, &e->fault);
+    return kiln_expr_evaluate(expr, e->frame->values, &e->fault);
 }
 
 static uint64_t evaluate_size(struct evaluator *e, const struct expr *expr) {

@@ -7,6 +7,8 @@
 
 enum { ALIGN_VARIABLE = 0, MAX_ALIGN = 16 };
 
+static bool same_name(const char *a, const char *b) { return *a == *b && strcmp(a, b) == 0; }
+
 void kiln_frame_init(const struct binding *binding, struct frame *frame) {
     for (int s = 0; s < binding->slot_count; s++) frame->data[s] = NULL;
     for (int v = 0; v < binding->variable_count; v++)
@@ -17,7 +19,7 @@ static kiln_status read_scalar(const struct binding *binding, const kiln_arg *ar
                                struct frame *frame) {
     int v = 0;
     while (v < binding->variable_count && (binding->variables[v].kind < VARIABLE_INTEGER ||
-                                           strcmp(binding->variables[v].name, arg->name) != 0))
+                                           !same_name(binding->variables[v].name, arg->name)))
         v++;
     if (v == binding->variable_count) return KILN_BAD_INPUT("there is no scalar '%s'", arg->name);
 
@@ -45,7 +47,7 @@ static kiln_status read_scalar(const struct binding *binding, const kiln_arg *ar
 static kiln_status place(const struct binding *binding, const kiln_arg *arg,
                          struct placed *placed) {
     int s = 0;
-    while (s < binding->slot_count && strcmp(binding->slots[s].name, arg->name) != 0) s++;
+    while (s < binding->slot_count && !same_name(binding->slots[s].name, arg->name)) s++;
     if (s == binding->slot_count)
         return KILN_BAD_INPUT("the plan was not made for a tensor '%s'", arg->name);
     const struct slot *slot = &binding->slots[s];

@@ -1,5 +1,7 @@
 """Configs that would never win must be right too. Each sample covers pairs of knob values."""
 
+import unittest
+
 from harness import DEVICE, Case, main
 
 SAMPLE = 40 if DEVICE == "cuda" else 7
@@ -29,6 +31,14 @@ class Configs(Case):
 
     def test_exact_f32(self):
         self.check("conv.forward dtype=f32 Ci=5 Co=70 with=bias", SAMPLE)
+
+    @unittest.skipUnless(DEVICE == "cuda", "it takes a GPU with 32 GB")
+    def test_past_two_billion_elements(self):
+        for problem in "conv.forward N=18000000 Ci=128 V=2", "conv.neighbors N=90000000":
+            done = self.kiln("check", *problem.split(), status=None)
+            if "cannot allocate" in done.stderr:
+                self.skipTest(done.stderr)
+            self.assertEqual(done.returncode, 0, done.stderr)
 
     def test_neighbors(self):
         self.check("conv.neighbors", 12)

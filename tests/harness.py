@@ -68,7 +68,8 @@ class Case(unittest.TestCase):
             cwd=self.folder,
             check=False,
         )
-        self.assertEqual(done.returncode, status, f"kiln {words}\n{done.stdout}{done.stderr}")
+        if status is not None:
+            self.assertEqual(done.returncode, status, f"kiln {words}\n{done.stdout}{done.stderr}")
         return done
 
     def report(self, *words, **options):

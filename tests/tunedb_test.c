@@ -105,12 +105,37 @@ static void reading_creates_and_changes_nothing(void **state) {
     assert_int_equal(size, 0);
 }
 
+/* Written by `kiln tune conv.neighbors N=125565` on an H100. It is never to be regenerated. */
+static void format_1_opens_whole(void **state) {
+    size_t size = 0;
+    const char *bytes = kiln_arena_read(&arena, "tests/data/format-1.db", &size);
+    assert_non_null(bytes);
+    for (enum tunedb_access access = TUNEDB_WRITE; access <= TUNEDB_SHIPPED; access++) {
+        struct tunedb *db = NULL;
+        struct winners winners;
+        struct trials finalists;
+        struct binary binary;
+        assert_ok(kiln_write_file(scratch_path("old.db"), bytes, size));
+        assert_ok(kiln_tunedb_open(scratch_path("old.db"), access, &db));
+        assert_ok(kiln_tunedb_all_winners(db, &arena, &winners));
+        assert_int_equal(winners.count, 1);
+        assert_string_equal(winners.items->shape.key, "conv.neighbors N=131072 D=4");
+        assert_string_equal(winners.items->config, "block=128,slack=16");
+        assert_ok(kiln_tunedb_finalists(db, &winners.items->shape, &arena, &finalists));
+        assert_int_equal(finalists.count, 4);
+        assert_ok(kiln_tunedb_binary(db, "256f2f467ca801fab5d27a598ace85bc", &arena, &binary));
+        assert_int_equal(binary.size, 5144);
+        kiln_tunedb_close(db);
+    }
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         TEST(the_first_winner_stands_unless_replaced),
         TEST(relatives_come_by_device_and_then_by_distance),
         TEST(foreign_and_newer_files_are_left_untouched),
         TEST(reading_creates_and_changes_nothing),
+        TEST(format_1_opens_whole),
     };
     int failed = cmocka_run_group_tests(tests, NULL, NULL);
     kiln_arena_free(&arena);
