@@ -20,11 +20,14 @@ if(NOT python)
 endif()
 
 # Every test runs in the source folder. One that needs a GPU and finds none exits with 77.
+# LeakSanitizer (as of GCC 12) guesses the extent of a loaded library's thread storage, and now and
+# then crashes on its guess, unless it is told not to look.
 function(kiln_test name)
   add_test(NAME ${name} COMMAND ${ARGN} WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
   set_tests_properties(${name} PROPERTIES
     SKIP_RETURN_CODE 77 TIMEOUT 900 ENVIRONMENT "KILN=$<TARGET_FILE:kiln_cli>;KILN_DB=/dev/null/unused"
-    ENVIRONMENT_MODIFICATION "KILN_MODE=unset:;KILN_DB_PATH=unset:;KILN_OP_PATH=unset:")
+    ENVIRONMENT_MODIFICATION
+    "KILN_MODE=unset:;KILN_DB_PATH=unset:;KILN_OP_PATH=unset:;ASAN_OPTIONS=path_list_append:intercept_tls_get_addr=0")
   if(name MATCHES "cuda")
     set_tests_properties(${name} PROPERTIES RESOURCE_LOCK gpu)
   endif()

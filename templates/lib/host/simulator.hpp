@@ -101,9 +101,7 @@ struct Block {
     }
 };
 
-// LeakSanitizer (as of GCC 12) crashes on a library's thread storage that starts 16 bytes into a
-// page, which this alignment rules out.
-alignas(64) static thread_local Thread *self;
+static thread_local Thread *self;
 
 inline void suspend(bool last = false) { self->fiber.switch_to(self->block->scheduler, last); }
 
