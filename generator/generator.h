@@ -57,6 +57,7 @@ struct slot {
     int rank;
     struct axis axes[KILN_MAX_RANK];
     int strides;    /* the first variable of its outer strides, or -1 if it must be packed */
+    int least_align;
     int best_align; /* the alignment, in bytes, beyond which the op gains nothing */
     bool may_alias; /* it may be the very same memory as another tensor */
     bool sampled;   /* tuning takes it from the op's sample, and never from the caller */

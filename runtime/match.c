@@ -99,9 +99,8 @@ static kiln_status check_alignment(const struct binding *binding, const struct s
     int64_t align = (int64_t)(bits & -bits),
             planned = binding->variables[ALIGN_VARIABLE].min.integer;
     if (align >= slot->best_align) return KILN_OK;
-    if (align < (int64_t)size)
-        return KILN_BAD_INPUT("%s is not aligned to its %" PRIu64 "-byte elements", slot->name,
-                              size);
+    if (align < slot->least_align)
+        return KILN_BAD_INPUT("%s is not aligned to %d bytes", slot->name, slot->least_align);
     if (align < planned)
         return KILN_BAD_INPUT("the rows of %s are aligned to %" PRId64 " bytes, but the plan was "
                               "made for %" PRId64 "; make one with align=%" PRId64,

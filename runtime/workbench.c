@@ -87,8 +87,8 @@ static kiln_status check_guards(const struct visit *visit, const struct fenced *
 static kiln_status fence_slot(struct workbench *bench, int s, struct fenced *out) {
     kiln_tensor tensor = kiln_frame_tensor(bench->binding, &bench->frame, s);
     size_t promised = (size_t)bench->binding->variables[0].min.integer,
-           size = kiln_dtype_size(tensor.dtype);
-    size_t shift = promised >= 16 ? 0 : promised > size ? promised : size;
+           least = (size_t)bench->binding->slots[s].least_align;
+    size_t shift = (promised > least ? promised : least) % 16;
     KILN_TRY(fence(bench->visit, kiln_tensor_bytes(&tensor), shift, out));
     bench->frame.data[s] = out->data;
     return KILN_OK;

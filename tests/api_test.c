@@ -108,7 +108,7 @@ static void launch_checks_again(void **state) {
     REFUSED(CONV_OUTPUT, tensor.shape[0] = 39, "output has M=39; expected 40");
     REFUSED(CONV_INPUT, tensor.dtype = KILN_F16, "input is f16; expected f32");
     REFUSED(CONV_INPUT, tensor.data = workspace + 4, "make one with align=4");
-    REFUSED(CONV_INPUT, tensor.data = workspace + 2, "not aligned to its 4-byte elements");
+    REFUSED(CONV_INPUT, tensor.data = workspace + 2, "not aligned to 4 bytes");
     REFUSED(CONV_WEIGHT, tensor.data = NULL, "weight has no data");
     REFUSED(CONV_WEIGHT, name = "bias", "not made for a tensor 'bias'");
     REFUSED(CONV_OUTPUT, tensor.data = conv.args[CONV_INPUT].tensor.data, "output overlaps input");

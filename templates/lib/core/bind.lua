@@ -25,7 +25,7 @@ local refuse = errors.refuse
 ---@field role "in"|"out"|"inout"|nil
 ---@field dtype string? a dtype, or an attribute that holds one: "dtype" unless given
 ---@field optional boolean?
----@field opaque boolean? bytes in a format of the op's own
+---@field opaque boolean? bytes in a format of the op's own, aligned to 16
 ---@field compare_as string? the dtype in which an opaque output is checked
 ---@field strided boolean? its outer strides are free
 ---@field max_stride integer?
@@ -42,6 +42,7 @@ local refuse = errors.refuse
 ---@field dtype string
 ---@field size integer bytes in an element
 ---@field shape Int[] in terms of all dimensions
+---@field least_align integer the alignment that it must have
 ---@field best_align integer the alignment of its rows when it is packed and well placed
 ---@field align integer the bytes to which each row is aligned in this call
 
@@ -297,20 +298,21 @@ local function settle_alignment(call)
     local binds = false
     for _, tensor in ipairs(call.tensors) do
         local row = #tensor.shape > 1 and expr.substitute(tensor.shape[#tensor.shape], fixed) or 0
-        tensor.best_align = tensor.size
+        tensor.least_align = tensor.spec.opaque and MAX_ALIGN or tensor.size
+        tensor.best_align = tensor.least_align
         if tensor.spec.vector and not expr.is_symbolic(row) then tensor.best_align = alignment(row * tensor.size) end
         local arg = call.given[tensor.name]
         local bits = arg and arg.address or 0
         for axis = 1, arg and #arg.shape - 1 or 0 do
             bits = bits | arg.strides[axis] * tensor.size
         end
-        if alignment(bits) < tensor.size then
-            refuse("%s: %s is not aligned to its %d-byte elements", call.name, tensor.name, tensor.size)
+        if alignment(bits) < tensor.least_align then
+            refuse("%s: %s is not aligned to %d bytes", call.name, tensor.name, tensor.least_align)
         end
         if alignment(bits) < tensor.best_align then class = math.min(class, alignment(bits)) end
     end
     for _, tensor in ipairs(call.tensors) do
-        tensor.align = math.max(tensor.size, math.min(tensor.best_align, class))
+        tensor.align = math.max(tensor.least_align, math.min(tensor.best_align, class))
         binds = binds or (tensor.present and tensor.align < tensor.best_align)
     end
     call.values.align = binds and class or MAX_ALIGN

@@ -31,6 +31,7 @@ local function slot(call, p, declared)
         dtype = tensor.dtype,
         axes = axes,
         strides = first_stride and first_stride.index or -1,
+        least_align = tensor.least_align,
         best_align = tensor.best_align,
         sampled = tensor.spec.sampled,
         may_alias = tensor.spec.may_alias,
