@@ -147,8 +147,12 @@ return function(call, plan)
         "// " .. faces.spell(call, function() return nil end):gsub("[%c\\]", " "),
         "",
         paragraphs(device.needed(cuda.identifiers(own), body)),
+        "namespace op {  // whose own names hide any primitive's",
+        "",
         own,
+        target.simulated and entries or {},
+        "}  // namespace op",
     }
-    if target.simulated then source = host_prelude(target) .. source .. cuda.render(entries) .. "}\n" end
+    if target.simulated then source = host_prelude(target) .. source .. "}\n" end
     return { source = source:gsub("\n+$", "\n"), workspace = plan.workspace, steps = plan.steps, rules = plan.rules }
 end

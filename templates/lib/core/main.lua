@@ -56,6 +56,7 @@ local TALLY = cuda [[
 
 verbs.tally = program(function(call, plan)
     local tally = call.op.cost.tally
+    if type(tally) == "function" then tally = tally(plan.p) end
     plan:buffer("total", "u64", 1)
     plan:fill("total", 0)
     if tally then plan:loop { name = "tally", over = tally.over, body = TALLY(tally) } end

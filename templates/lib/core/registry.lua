@@ -18,9 +18,11 @@ local host = require "host"
 ---@field validate fun(plan: Plan, p: Problem)?
 ---@field cost CostSpec
 
+---@alias Tally {over: string[], count: Text} useful work that only the data shows
+
 ---@class CostSpec
 ---@field cold boolean? time it with a cold L2
----@field tally {over: string[], count: Text}? useful work that only the data shows
+---@field tally Tally|nil|fun(p: Problem): Tally
 ---@field work fun(p: Problem, tally: integer): {flops: number, bytes: number, unit: string?}
 
 local registry = {}

@@ -117,18 +117,18 @@ end
 ---@param pins string?
 ---@return string[]
 function space.rank(call, target, pins)
-    local declared, found, why = call.op.space, {}, nil
+    local declared, found, reasons = call.op.space, {}, {}
     local symbolic, bucketed = faces.view(call, target), faces.view(call, target, faces.bucket)
     enumerate(declared.knobs, parse(call, pins or ""), function(config)
         local against = objection(call, symbolic, config)
-        why = why or against
+        if against and not reasons[against] then reasons[against], reasons[#reasons + 1] = true, against end
         if against then return end
         local estimate = declared.estimate and declared.estimate(bucketed, config) or 0
         found[#found + 1] = { text = spell(declared.knobs, config), estimate = estimate }
     end)
     if not found[1] then
         errors.refuse("%s: no config%s is legal here: %s", call.name, pins and " with " .. pins or "",
-            why or "those knobs do not go together")
+            reasons[1] and table.concat(reasons, "; or ") or "those knobs do not go together")
     end
     table.sort(found, function(a, b) return a.estimate < b.estimate end)
     for i, entry in ipairs(found) do

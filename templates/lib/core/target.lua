@@ -4,6 +4,7 @@
 ---@class Target
 ---@field arch integer 90 for sm_90a
 ---@field multiprocessors integer
+---@field threads_per_multiprocessor integer
 ---@field shared_per_block integer bytes
 ---@field shared_per_multiprocessor integer bytes
 ---@field hertz number
@@ -30,6 +31,7 @@ return function(known)
         arch = known.arch,
         simulated = known.simulated,
         multiprocessors = either("multiprocessors", card.multiprocessors),
+        threads_per_multiprocessor = card.shared_kib > 100 and 2048 or 1536,
         shared_per_block = either("shared_per_block", (card.shared_kib - 1) * 1024),
         shared_per_multiprocessor = either("shared_per_multiprocessor", card.shared_kib * 1024),
         hertz = either("hertz", card.ghz * 1e9),
