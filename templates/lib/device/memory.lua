@@ -7,7 +7,7 @@ return {
         names = "shared_memory",
         ptx = cuda [[
             __device__ __forceinline__ char* shared_memory() {
-                extern __shared__ __align__(128) char shared_bytes[];
+                extern __shared__ __align__(1024) char shared_bytes[];
                 return shared_bytes;
             }
         ]],
@@ -18,6 +18,7 @@ return {
         ptx = cuda [[
             __device__ __forceinline__ u32 shared_address(const void* p) { return u32(__cvta_generic_to_shared(p)); }
         ]],
+        plain = cuda [[ inline u32 shared_address(const void* p) { return (const char*)p - sim::shared_memory(); } ]],
     },
     {
         names = "Vector",
@@ -49,6 +50,21 @@ return {
         ]],
     },
     {
+        names = "row_address",
+        ptx = cuda [[
+            // base + row * pitch bytes, in one instruction: the compiler may not look at where they come from.
+            __device__ __forceinline__ const char* row_address(const void* base, u32 row, u32 pitch) {
+                asm("" : "+l"(base), "+r"(pitch));
+                return (const char*)base + u64(row) * pitch;
+            }
+        ]],
+        plain = cuda [[
+            inline const char* row_address(const void* base, u32 row, u32 pitch) {
+                return (const char*)(uintptr_t(base) + u64(row) * pitch);
+            }
+        ]],
+    },
+    {
         names = "copy_async copy_commit copy_wait",
         ptx = cuda [[
             // Starts a copy of 4, 8 or 16 bytes from global to shared memory. Unless `real`, it writes
@@ -76,7 +92,7 @@ return {
                 sim::start_copy(to, real ? from : nullptr, bytes);
             }
             inline void copy_commit() { sim::commit_copies(); }
-            template <int pending> void copy_wait() { sim::land_copies(pending); }
+            template <int pending> void copy_wait() { sim::wait_for_copies(pending); }
         ]],
     },
     {

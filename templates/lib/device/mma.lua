@@ -53,6 +53,31 @@ return {
         ]],
     },
     {
+        names = "load_matrices_transposed",
+        ptx = cuda [[
+            // Loads four matrices of 8 x 8 halves from shared memory. Lane l names row l % 8 of matrix
+            // l / 8, and receives column l / 4 of rows 2 * (l % 4) and 2 * (l % 4) + 1 of each.
+            __device__ __forceinline__ void load_matrices_transposed(u32 (&words)[4], const void* row) {
+                asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                             : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+                             : "r"(shared_address(row)) : "memory");
+            }
+        ]],
+        plain = cuda [[
+            inline void load_matrices_transposed(u32 (&words)[4], const void* row) {
+                struct Lane { u32* words; const u16* row; };
+                sim::check_shared("load_matrices_transposed", row, 16);
+                sim::collective("load_matrices_transposed", Lane{words, (const u16*)row}, [](Lane** lanes) {
+                    for (int l = 0; l < 32; l++)
+                        for (int m = 0; m < 4; m++) {
+                            Lane** const two = lanes + 8 * m + l % 4 * 2;
+                            lanes[l]->words[m] = two[0]->row[l / 4] | u32(two[1]->row[l / 4]) << 16;
+                        }
+                });
+            }
+        ]],
+    },
+    {
         names = "round_tf32",
         ptx = cuda [[
             // The bits of an f32, rounded to the nearest tf32. Left to itself, mma would truncate.

@@ -43,6 +43,17 @@ return {
         ]],
     },
     {
+        names = "count_bits lowest_bit",
+        ptx = cuda [[
+            __device__ __forceinline__ u32 count_bits(u32 x) { return __popc(x); }
+            __device__ __forceinline__ u32 lowest_bit(u32 x) { return __ffs(x) - 1; }  // ~0u if there is none
+        ]],
+        plain = cuda [[
+            inline u32 count_bits(u32 x) { return __builtin_popcount(x); }
+            inline u32 lowest_bit(u32 x) { return __builtin_ffs(x) - 1; }
+        ]],
+    },
+    {
         names = "floor_div floor_mod lesser greater ceil_pow2",
         both = cuda [[
             // The operations of lib/expr.lua that C++ lacks.

@@ -9,6 +9,63 @@ return {
         plain = cuda [[ inline void sync_block() { sim::sync_block(); } ]],
     },
     {
+        names = "sync_threads",
+        ptx = cuda [[
+            // A barrier for `count` threads, in whole warps. Its number is from 1 to 15.
+            template <int number, int count> __device__ __forceinline__ void sync_threads() {
+                asm volatile("bar.sync %0, %1;" :: "n"(number), "n"(count) : "memory");
+            }
+        ]],
+        plain = cuda [[ template <int number, int count> void sync_threads() { sim::sync_threads(number, count); } ]],
+    },
+    {
+        names = "sync_warp",
+        ptx = cuda [[ __device__ __forceinline__ void sync_warp() { __syncwarp(); } ]],
+        plain = cuda [[ inline void sync_warp() { sim::collective("sync_warp", 0, [](int**) {}); } ]],
+    },
+    {
+        names = "warp_fold",
+        plain = cuda [[
+            // Each lane gets the sum of term(its own value, lane l's value, l) over the lanes.
+            template <class Term> u32 warp_fold(const char* name, u32 value, Term term) {
+                struct Lane { u32 sent, received; };
+                return sim::collective(name, Lane{value, 0}, [=](Lane** lanes) {
+                    for (int to = 0; to < 32; to++)
+                        for (int l = 0; l < 32; l++) lanes[to]->received += term(lanes[to]->sent, lanes[l]->sent, l);
+                }).received;
+            }
+        ]],
+    },
+    {
+        names = "warp_ballot warp_match warp_sum",
+        ptx = cuda [[
+            // A bit for each lane that passed true, and for each that passed the same value as this one.
+            __device__ __forceinline__ u32 warp_ballot(bool vote) { return __ballot_sync(~0u, vote); }
+            __device__ __forceinline__ u32 warp_match(u32 value) { return __match_any_sync(~0u, value); }
+            __device__ __forceinline__ u32 warp_sum(u32 value) { return __reduce_add_sync(~0u, value); }
+        ]],
+        plain = cuda [[
+            inline u32 warp_ballot(bool vote) {
+                return warp_fold("warp_ballot", vote, [](u32, u32 other, int l) { return other << l; });
+            }
+            inline u32 warp_match(u32 value) {
+                return warp_fold("warp_match", value, [](u32 own, u32 other, int l) { return u32(own == other) << l; });
+            }
+            inline u32 warp_sum(u32 value) {
+                return warp_fold("warp_sum", value, [](u32, u32 other, int) { return other; });
+            }
+        ]],
+    },
+    {
+        names = "lanes_before",
+        both = cuda [[
+            // How many of the lanes in a mask come before this one.
+            __device__ __forceinline__ u32 lanes_before(u32 mask) {
+                return count_bits(mask & ((1u << threadIdx.x % 32) - 1));
+            }
+        ]],
+    },
+    {
         names = "warp_shuffle",
         ptx = cuda [[
             // The value that lane `from` (modulo 32) passed.

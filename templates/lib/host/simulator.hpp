@@ -3,7 +3,8 @@
 //
 // It is as unkind as the hardware is allowed to be. Blocks, warps and lanes run in a seeded random
 // order, and a warp keeps running until it must wait for another. Shared memory starts as NaNs. An
-// asynchronous copy spoils its destination at once and lands only at its wait.
+// asynchronous copy spoils its destination at once and lands only at its wait, or when its
+// barrier's phase ends. A wgmma reads its operands only at its wait.
 #include "fiber.hpp"
 
 #include <math.h>
@@ -52,23 +53,34 @@ struct alignas(64) TensorMap {
     uint32_t box[5], rank, element_size, swizzle;
 };
 
-constexpr int warp_size = 32, poison = 0xff, max_copies = 1024;
+constexpr int warp_size = 32, poison = 0xff, max_copies = 1024, max_products = 16;
 
 struct Copy {
     void *to;
     const void *from; // null for zeros
     int bytes, group;
+    const void *barrier; // whose phase lands it, if any
+};
+
+// A wgmma that has started.
+struct Product {
+    void (*finish)(const Product &);
+    float *sums;
+    uint64_t a, b;       // descriptors
+    uint32_t rows[2][8]; // this thread's rows of A, if that is in registers
 };
 
 struct Thread {
     struct Block *block;
     Dim3 index;
     int number;
-    enum { ready, at_warp, at_block, done } state;
+    enum { ready, at_warp, at_block, at_barrier, done } state;
     const char *waiting_in;
-    void *operands;
-    Copy *copies; // a ring of those in flight
+    void *operands; // of its collective, or the barrier that it waits at
+    Copy *copies;   // a ring of those in flight
     int copies_started, copies_landed, groups;
+    Product products[max_products];
+    int products_started;
     Fiber fiber;
 };
 
@@ -86,6 +98,7 @@ struct Block {
     Thread *threads; // null in a loop, which has no fibers
     Warp *warps;
     int count, live, arrived;
+    int arrived_at[16]; // each of the numbered barriers
     uint64_t random;
     Fiber scheduler;
 
@@ -148,21 +161,29 @@ inline void check_shared(const char *what, const void *at, size_t bytes) {
         fault("%s needs an address in shared memory", what);
 }
 
-inline void start_copy(void *to, const void *from, int bytes) {
+inline Copy &start_copy(void *to, const void *from, int bytes) {
     if (self->copies_started - self->copies_landed == max_copies)
         fault("more than %d asynchronous copies in flight", max_copies);
     memset(to, poison, bytes);
-    self->copies[self->copies_started++ % max_copies] = {to, from, bytes, self->groups};
+    return self->copies[self->copies_started++ % max_copies] = {to, from, bytes, self->groups};
 }
 
 inline void commit_copies() { self->groups++; }
 
-inline void land_copies(int pending_groups) {
-    for (; self->copies_landed < self->copies_started; self->copies_landed++) {
-        const Copy &copy = self->copies[self->copies_landed % max_copies];
-        if (copy.group >= self->groups - pending_groups) return;
-        copy.from ? memcpy(copy.to, copy.from, copy.bytes) : memset(copy.to, 0, copy.bytes);
+template <class Due> void land_copies(Thread &thread, Due due) {
+    for (int i = thread.copies_landed; i < thread.copies_started; i++) {
+        Copy &copy = thread.copies[i % max_copies];
+        if (copy.bytes && due(copy)) {
+            copy.from ? memcpy(copy.to, copy.from, copy.bytes) : memset(copy.to, 0, copy.bytes);
+            copy.bytes = 0;
+        }
+        if (!copy.bytes && i == thread.copies_landed) thread.copies_landed++;
     }
+}
+
+inline void wait_for_copies(int pending_groups) {
+    land_copies(*self,
+                [=](const Copy &copy) { return copy.group < self->groups - pending_groups; });
 }
 
 // Lets others run first, so that both outcomes of a race come up and a spin makes progress.
@@ -203,6 +224,25 @@ inline void sync_block() {
     suspend();
 }
 
+inline void wait_at(const char *what, void *barrier) {
+    wait_in(what, Thread::at_barrier);
+    self->operands = barrier;
+    if (self->block->threads) suspend();
+}
+
+inline void release(const void *barrier) {
+    Block &block = *self->block;
+    for (Thread *thread = block.threads; thread < block.threads + block.count; thread++)
+        if (thread->state == Thread::at_barrier && thread->operands == barrier) block.wake(*thread);
+}
+
+inline void sync_threads(int number, int count) {
+    int &arrived = self->block->arrived_at[number];
+    if (++arrived < count) return wait_at("sync_threads", &arrived);
+    arrived = 0;
+    release(&arrived);
+}
+
 // Waits for all 32 lanes. The last to arrive calls `combine` on everyone's `operands`.
 template <class T, class Combine> T collective(const char *name, T operands, Combine combine) {
     wait_in(name, Thread::at_warp);
@@ -241,7 +281,7 @@ inline void report_deadlock(Block &block) {
     const Thread *stuck = nullptr;
     for (int i = block.count - 1; i >= 0; i--) {
         const Thread &thread = block.threads[i];
-        if (thread.state == Thread::at_warp || (thread.state == Thread::at_block && !stuck))
+        if (thread.state == Thread::at_warp || (thread.state != Thread::done && !stuck))
             stuck = &thread;
     }
     snprintf(block.launch->fault, sizeof block.launch->fault,
@@ -255,7 +295,7 @@ inline void run_block(Block &block) {
     block.live = block.count;
     for (int i = 0; i < block.count; i++) {
         Thread &thread = block.threads[i];
-        thread.copies_started = thread.copies_landed = thread.groups = 0;
+        thread.copies_started = thread.copies_landed = thread.groups = thread.products_started = 0;
         thread.fiber.prepare(thread_main);
         block.wake(thread);
     }

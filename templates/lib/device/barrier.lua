@@ -1,0 +1,88 @@
+-- Barriers in shared memory that count copies as well as threads (mbarrier), and the copy engine (TMA).
+-- They need sm_90.
+local cuda = require "lib.template"
+
+---@type Primitive[]
+return {
+    {
+        names = "Barrier",
+        ptx = cuda [[
+            // A phase ends when `count` arrivals have come and every bulk copy on the barrier has landed.
+            struct Barrier {
+                u64 state;
+
+                // One thread calls this, and the block synchronises before any other use.
+                __device__ __forceinline__ void init(u32 count) {
+                    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;\n"
+                                 "fence.proxy.async.shared::cta;" :: "r"(shared_address(this)), "r"(count) : "memory");
+                }
+                __device__ __forceinline__ void arrive() {
+                    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" :: "r"(shared_address(this)) : "memory");
+                }
+                // Returns at once, and arrives when all of this thread's copy_async so far have landed.
+                __device__ __forceinline__ void arrive_after_copies() {
+                    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];"
+                                 :: "r"(shared_address(this)) : "memory");
+                }
+                // Starts a copy from global to shared memory, all in multiples of 16 bytes. The thread must
+                // still be due to arrive in this phase.
+                __device__ __forceinline__ void copy_bulk(void* to, const void* from, u32 bytes) {
+                    asm volatile("mbarrier.expect_tx.relaxed.cta.shared::cta.b64 [%3], %2;\n"
+                                 "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes "
+                                 "[%0], [%1], %2, [%3];"
+                                 :: "r"(shared_address(to)), "l"(from), "r"(bytes), "r"(shared_address(this))
+                                 : "memory");
+                }
+                // Waits while the number of the current phase, from 0, has this parity.
+                __device__ __forceinline__ void wait(u32 parity) {
+                    asm volatile("{\n.reg .pred over;\n"
+                                 "again: mbarrier.try_wait.parity.shared::cta.b64 over, [%0], %1;\n"
+                                 "@!over bra again;\n}" :: "r"(shared_address(this)), "r"(parity) : "memory");
+                }
+            };
+        ]],
+        plain = cuda [[
+            struct alignas(8) Barrier {
+                u16 count, due, phase;
+
+                void init(u32 arrivals) {
+                    sim::check_shared("Barrier", this, 8);
+                    count = due = arrivals, phase = 0;
+                }
+                void arrive() {
+                    if (count == 0xffff) sim::fault("a Barrier is used before its init");
+                    if (--due) return;
+                    for (int t = 0; t < sim::self->block->count; t++)
+                        sim::land_copies(sim::self->block->threads[t], [&](auto& c) { return c.barrier == this; });
+                    due = count, phase++;
+                    sim::release(this);
+                }
+                void arrive_after_copies() {
+                    for (int i = sim::self->copies_landed; i < sim::self->copies_started; i++) {
+                        sim::Copy& copy = sim::self->copies[i % sim::max_copies];
+                        if (!copy.barrier) copy.barrier = this;
+                    }
+                    arrive();
+                }
+                void copy_bulk(void* to, const void* from, u32 bytes) {
+                    sim::check_access("copy_bulk", from, 16);
+                    sim::check_shared("copy_bulk", to, 16);
+                    sim::check_shared("copy_bulk", (char*)to + bytes - 16, 16);
+                    sim::Copy& copy = sim::start_copy(to, from, bytes);
+                    copy.group = INT32_MAX, copy.barrier = this;
+                }
+                void wait(u32 parity) {
+                    while (phase % 2 == parity) sim::wait_at("Barrier::wait", this);
+                }
+            };
+        ]],
+    },
+    {
+        names = "fence_async",
+        ptx = cuda [[
+            // Lets wgmma and bulk copies see the writes to shared memory that this thread has seen.
+            __device__ __forceinline__ void fence_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+        ]],
+        plain = cuda [[ inline void fence_async() {} ]],
+    },
+}
