@@ -1,7 +1,8 @@
--- conv.neighbors by open addressing. A slot holds only a row of coords, and a probe compares whole
--- coordinates, so there is no packed key for a large one to overflow.
+-- conv.neighbors and conv.downsample by open addressing. A slot holds only a row of coords, and a probe
+-- compares whole coordinates, so there is no packed key for a large one to overflow.
 local cuda = require "lib.template"
 local expr = require "lib.expr"
+local scan = require "lib.scan"
 
 local TABLE = cuda [[
     struct Voxel {
@@ -30,17 +31,32 @@ local TABLE = cuda [[
     };
 
     constexpr u32 vacant = ~0u;
+
+    // What the table holds for a row of coords: its cell, in a grid that may be coarser.
+    __device__ __forceinline__ Voxel key_of(const i32* coords, i64 row) {
+        const Voxel v = ${read_input}(coords, row);
+        auto cell = [](i32 at, i32 size) { return at < 0 ? ~(~at / size) : at / size; };
+        return {v.batch, cell(v.x, ${cell.1}), cell(v.y, ${cell.2}), cell(v.z, ${cell.3})};
+    }
+
+    // The lowest row with a key, or `vacant`.
+    __device__ __forceinline__ u32 look_up(Voxel key, const i32* coords, const u32* slots, u32 last_slot) {
+        for (u32 slot = key.home(last_slot);; slot = (slot + 1) & last_slot) {
+            const u32 owner = slots[slot];
+            if (owner == vacant || key_of(coords, owner) == key) return owner;
+        }
+    }
 ]]
 
 local INSERT = cuda [[
     const i64 row = i64(blockIdx.x) * blockDim.x + threadIdx.x;
     if (row >= N) return;
-    const Voxel voxel = ${read_input}(coords, row);
+    const Voxel voxel = key_of(coords, row);
     if (voxel.batch < 0) return;
     for (u32 slot = voxel.home(last_slot);; slot = (slot + 1) & last_slot) {
         const u32 owner = atomic_compare_swap(&slots[slot], vacant, u32(row));
         if (owner == vacant) return;
-        if (${read_input}(coords, owner) == voxel) {  // repeated: the lowest row wins, in any order of arrival
+        if (key_of(coords, owner) == voxel) {  // repeated: the lowest row wins, in any order of arrival
             atomic_min(&slots[slot], u32(row));
             return;
         }
@@ -58,15 +74,27 @@ local LOOK_UP = cuda [[
     const i64 y = i64(centre.y) * ${p.stride.2} + (tap / kz % ky - (ky - 1) / 2) * ${p.dilation.2};
     const i64 z = i64(centre.z) * ${p.stride.3} + (tap % kz - (kz - 1) / 2) * ${p.dilation.3};
     const Voxel wanted{centre.batch, i32(x), i32(y), i32(z)};
+    const bool possible = wanted.batch >= 0 && wanted.x == x && wanted.y == y && wanted.z == z;
+    neighbor[entry] = possible ? i32(look_up(wanted, coords, slots, last_slot)) : -1;
+]]
 
-    u32 owner = vacant;
-    if (wanted.batch >= 0 && wanted.x == x && wanted.y == y && wanted.z == z) {
-        for (u32 slot = wanted.home(last_slot);; slot = (slot + 1) & last_slot) {
-            owner = slots[slot];
-            if (owner == vacant || ${read_input}(coords, owner) == wanted) break;
-        }
-    }
-    neighbor[entry] = i32(owner);
+local COUNT_FIRSTS = cuda [[
+    const i64 row = i64(blockIdx.x) * blockDim.x + threadIdx.x;
+    const Voxel cell = row < N ? key_of(coords, row) : Voxel{-1};
+    const bool first = cell.batch >= 0 && look_up(cell, coords, slots, last_slot) == row;
+    if (row < N) is_first[row] = first;
+    const u32 total = block_scan(first, (u32*)shared_memory()).total;
+    if (threadIdx.x == 0) firsts_before[blockIdx.x] = total;
+]]
+
+local LIST_FIRSTS = cuda [[
+    const i64 row = i64(blockIdx.x) * blockDim.x + threadIdx.x;
+    const bool first = row < N && is_first[row];
+    const u32 place = firsts_before[blockIdx.x] + block_scan(first, (u32*)shared_memory()).before;
+    const u32 total = firsts_before[blocks];
+    if (first) ((Voxel*)out_coords)[place] = key_of(coords, row);
+    if (row >= total && row < N) ((Voxel*)out_coords)[row] = {-1, -1, -1, -1};
+    if (row == 0) *count = total;
 ]]
 
 local strategy = {}
@@ -82,27 +110,41 @@ strategy.space = {
 
 local function reader(tensor) return ("Voxel::read<%d, %d>"):format(tensor.shape[2], tensor.align // tensor.size) end
 
----@param plan Plan
----@param p Problem
----@param c Config
-function strategy.plan(plan, p, c)
-    local output = p.has.out_coords and p.tensors.out_coords or p.tensors.coords
-    local holes = {
-        p = p, rows = tostring(output.shape[1]), output_coords = output.name,
-        read_input = reader(p.tensors.coords), read_output = reader(output),
-    }
+local function insert_all(plan, p, c, cell)
     local slots = expr.min(expr.ceil_pow2(p.N * c.slack), 1 << 32) -- always more than N
-    plan:include(TABLE)
+    plan:include(TABLE { read_input = reader(p.tensors.coords), cell = cell })
     plan:buffer("slots", "u32", slots)
     plan:argument("last_slot", slots - 1)
     plan:fill("slots", 0xff)
-    plan:kernel { name = "conv_insert", grid = expr.ceil_div(p.N, c.block), block = c.block, body = INSERT(holes) }
+    plan:kernel { name = "conv_insert", grid = expr.ceil_div(p.N, c.block), block = c.block, body = INSERT }
+end
+
+---@param plan Plan
+---@param p Problem
+---@param c Config
+function strategy.neighbors(plan, p, c)
+    local output = p.has.out_coords and p.tensors.out_coords or p.tensors.coords
+    insert_all(plan, p, c, { 1, 1, 1 })
     plan:kernel {
         name = "conv_look_up",
         grid = expr.ceil_div(expr.product(p.tensors.neighbor.shape), c.block),
         block = c.block,
-        body = LOOK_UP(holes),
+        body = LOOK_UP { p = p, rows = tostring(output.shape[1]), output_coords = output.name, read_output = reader(output) },
     }
+end
+
+---@param plan Plan
+---@param p Problem
+---@param c Config
+function strategy.downsample(plan, p, c)
+    local blocks = expr.max(expr.ceil_div(p.N, c.block), 1) -- with no rows, one still writes the count
+    insert_all(plan, p, c, p.stride)
+    plan:argument("blocks", blocks)
+    plan:buffer("is_first", "u8", p.N)
+    plan:buffer("firsts_before", "u32", blocks + 1)
+    plan:kernel { name = "conv_count_firsts", grid = blocks, block = c.block, shared = 32 * 4, body = COUNT_FIRSTS }
+    scan.rows(plan, { name = "conv_scan_firsts", array = "firsts_before", rows = 1, length = "blocks" })
+    plan:kernel { name = "conv_list_firsts", grid = blocks, block = c.block, shared = 32 * 4, body = LIST_FIRSTS }
 end
 
 return strategy

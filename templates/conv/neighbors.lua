@@ -1,5 +1,6 @@
 -- conv.neighbors: tap v = (a * ky + b) * kz + c of output row m is the input row of the same batch at
 --     out_coords[m] * stride + ((a, b, c) - (kernel - 1) // 2) * dilation
+local chain_voxels = require "conv.chains"
 local cuda = require "lib.template"
 local errors = require "lib.errors"
 local hash_table = require "conv.hash_table"
@@ -14,8 +15,8 @@ end
 
 op.attributes = {
     geometry("kernel", 3, limits.taps, "taps along x, y and z"),
-    geometry("stride", 1, 1 << 20, "input cells to an output cell"),
-    geometry("dilation", 1, 1 << 20, "input cells between taps"),
+    geometry("stride", 1, limits.stride, "input cells to an output cell"),
+    geometry("dilation", 1, limits.stride, "input cells between taps"),
 }
 
 op.dims = {
@@ -42,45 +43,7 @@ function op.check(p)
 end
 
 op.space = hash_table.space
-op.plan = hash_table.plan
-
--- The reference and the validation look voxels up in chained buckets, which share nothing with the
--- fast kernels' table.
-local CHAINS = cuda [[
-    struct Point {
-        i64 at[4];  // batch, x, y, z
-        template <int width> static __device__ Point read(View<const i32, 2> rows, i64 row) {
-            return {{width == 4 ? rows(row, 0) : 0, rows(row, width - 3), rows(row, width - 2), rows(row, width - 1)}};
-        }
-        __device__ i64 bucket(i64 buckets) const { return mix(mix(mix(mix(at[0]) + at[1]) + at[2]) + at[3]) % buckets; }
-    };
-
-    // The lowest row of coords that holds `point`, or -1.
-    __device__ i32 lowest_row(Point point, View<const i32, 2> coords, i64 rows, const i32* head, const i32* next) {
-        i32 lowest = -1;
-        for (i32 n = point.at[0] < 0 ? -1 : head[point.bucket(rows + 1)]; n >= 0; n = next[n]) {
-            bool same = true;
-            for (int d = 0; d < 4; d++) same &= Point::read<D>(coords, n).at[d] == point.at[d];
-            if (same && (lowest < 0 || n < lowest)) lowest = n;
-        }
-        return lowest;
-    }
-]]
-
-local function build_chains(plan, p)
-    plan:include(CHAINS)
-    plan:buffer("head", "i32", p.N + 1)
-    plan:buffer("next", "i32", p.N)
-    plan:fill("head", 0xff)
-    plan:loop {
-        name = "chain_voxels",
-        over = { "n < N" },
-        body = cuda [[
-            const Point point = Point::read<D>(coords, n);
-            if (point.at[0] >= 0) next[n] = atomic_exchange(&head[point.bucket(N + 1)], i32(n));
-        ]],
-    }
-end
+op.plan = hash_table.neighbors
 
 local REFERENCE = cuda [[
     const i64 tap[] = {a, b, c}, kernel[] = {${kernel}}, stride[] = {${stride}}, dilation[] = {${dilation}};
@@ -91,7 +54,7 @@ local REFERENCE = cuda [[
 ]]
 
 function op.reference(plan, p)
-    build_chains(plan, p)
+    chain_voxels(plan)
     plan:loop {
         name = "conv_neighbors_reference",
         over = { p.has.out_coords and "m < M" or "m < N", "a < kernel[1]", "b < kernel[2]", "c < kernel[3]" },
@@ -109,12 +72,12 @@ function op.sample(plan, p)
     if p.has.out_coords then terrain.coords(plan, "out_coords", "M", "Do") end
 end
 
-function op.validate(plan, p)
-    build_chains(plan, p)
+function op.validate(plan)
+    chain_voxels(plan)
     plan:rule {
         tensor = "coords",
         over = { "n < N" },
-        broken = "u32(lowest_row(Point::read<D>(coords, n), coords, N, head, next)) < n",
+        broken = "u32(lowest_row(cell_of(coords, n), coords, N, head, next)) < n",
         complaint = "repeats the voxel of an earlier row",
     }
 end

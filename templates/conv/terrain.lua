@@ -34,24 +34,29 @@ end
 local NEIGHBORS = cuda [[
     // The V taps are the middle ones of a cube.
     constexpr int side = ${side}, reach = side / 2;
-    const i64 tap = v + (side * side * side - V) / 2, width = field_width(N), centre = m * N / M;
+    const i64 tap = v + (side * side * side - V) / 2, width = field_width(${sources}), centre = m * ${sources} / ${rows};
     const i64 x = centre / width, near_x = x + tap / (side * side) - reach;
     const i64 y = centre % width, near_y = y + tap / side % side - reach;
     const i64 row = near_x * width + near_y;
-    const bool inside = near_x >= 0 && near_y >= 0 && near_y < width && row < N;
-    neighbor(m, v) = inside && field_height(near_x, near_y) == field_height(x, y) + tap % side - reach ? row : -1;
+    const bool inside = near_x >= 0 && near_y >= 0 && near_y < width && row < ${sources};
+    ${map}(m, v) = inside && field_height(near_x, near_y) == field_height(x, y) + tap % side - reach ? row : -1;
 ]]
 
----Writes `neighbor`, [M, V], over N input rows.
+---Writes a map.
 ---@param plan Plan
----@param p Problem
-function terrain.neighbors(plan, p)
-    local side = 1
-    while side * side * side < p.V do
+---@param map string a tensor of [rows, V]
+---@param sources string the dimension that its entries count
+function terrain.map(plan, map, sources)
+    local side, rows = 1, tostring(plan.p.tensors[map].shape[1])
+    while side * side * side < plan.p.V do
         side = side + 1
     end
     plan:include(FIELD)
-    plan:loop { name = "sample_neighbor", over = { "m < M", "v < V" }, body = NEIGHBORS { side = side } }
+    plan:loop {
+        name = "sample_" .. map,
+        over = { "m < " .. rows, "v < V" },
+        body = NEIGHBORS { side = side, map = map, rows = rows, sources = sources },
+    }
 end
 
 return terrain

@@ -3,21 +3,6 @@
 local cuda = require "lib.template"
 local expr = require "lib.expr"
 
-local STORE_RUN = cuda [[
-    // Rounds and stores those of `values` that fall within a row of `columns`, `width` at a time.
-    template <u32 width, class Element, u32 count>
-    __device__ __forceinline__ void store_run(Element* row, u32 column, u32 columns, const f32 (&values)[count]) {
-        constexpr u32 step = width < count ? width : count;
-        #pragma unroll
-        for (u32 i = 0; i < count; i += step) {
-            Vector<Element, step> rounded;
-            #pragma unroll
-            for (u32 j = 0; j < step; j++) rounded[j] = Element(values[i + j]);
-            if (column + i < columns) store(row + column + i, rounded);
-        }
-    }
-]]
-
 -- Past the edges the epilogue works on the last row or column. With no branch around it, the compiler
 -- can share its loads among rows.
 local FINISH_RUN = cuda [[
@@ -32,12 +17,12 @@ local FINISH_RUN = cuda [[
 
 local WRITE = cuda [[
     if (split_k > 1) {
-        sums.each_run(sums_row, sums_column, [&](i64 run_row, u32 run_column, auto& values) {
+        sums.each_run(place_row, sums_column, [&](i64 run_row, u32 run_column, auto& values) {
             f32* const part = partial + (split * ${rows} + run_row) * ${columns};
             if (run_row < ${rows}) store_run<${partial_width}>(part, run_column, ${columns}, values);
         });
     } else {
-        sums.each_run(sums_row, sums_column, [&](i64 run_row, u32 run_column, auto& values) {
+        sums.each_run(place_row, sums_column, [&](i64 run_row, u32 run_column, auto& values) {
             ${finish_run}
         });
     }
@@ -70,7 +55,7 @@ local FINISH_THREADS = 256
 ---Declares `split_k` and its workspace.
 ---@param plan Plan
 ---@param spec OutputSpec
----@return Code write disposes of `sums`: part `split` of the result from `sums_row` and `sums_column` on
+---@return Code write disposes of `sums`: part `split` of the rows `place_row(row)`, from `sums_column` on
 ---@return fun() finish adds the finishing kernel to the plan
 return function(plan, spec)
     local rows, columns, tensor = plan.p[spec.rows], plan.p[spec.columns], plan.p.tensors[spec.output]
@@ -80,7 +65,6 @@ return function(plan, spec)
     }
     holes.finish_run = FINISH_RUN(holes)
     local split_sums = spec.split_k > 1 and rows * columns or 0
-    plan:include(STORE_RUN)
     plan:argument("split_k", spec.split_k)
     plan:buffer("partial", "f32", split_sums * spec.split_k)
     return WRITE(holes), function()

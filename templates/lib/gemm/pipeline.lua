@@ -7,7 +7,8 @@ return cuda [[
     //
     // `fill(offset, tile)` starts the copies of a tile into the stage at that offset. It is also called
     // for tiles past the end, so that the loop has no branch, and must not read global memory for them.
-    // `a` and `b` point to this warp's rows in the first stage. On return the ring is free.
+    // By each call, all that any thread copied `stages` tiles earlier has landed.
+    // `a` and `b` are what the WarpTile reads from in the first stage. On return the ring is free.
     template <u32 stages, u32 stage_bytes, class Sums, class Fill>
     __device__ __forceinline__ void pipeline(Sums& sums, const char* a, const char* b, u32 tiles, Fill fill) {
         static_assert(stages >= 2 && Sums::steps % 2 == 0);
@@ -20,13 +21,13 @@ return cuda [[
         sync_block();
 
         typename Sums::Operands operands[2];
-        Sums::read(operands[0], a, b, 0);
+        sums.read(operands[0], a, b, 0);
         u32 stage = 0;
         #pragma unroll 1
         for (u32 tile = 0; tile < tiles; tile++) {
             #pragma unroll
             for (u32 step = 1; step < Sums::steps; step++) {
-                Sums::read(operands[step % 2], a + stage, b + stage, step);
+                sums.read(operands[step % 2], a + stage, b + stage, step);
                 sums.multiply(operands[1 - step % 2]);
             }
             // Past this barrier the next tile has landed, and nobody will read this one again.
@@ -34,7 +35,7 @@ return cuda [[
             sync_block();
             const u32 spent = stage;
             stage = stage == (stages - 1) * stage_bytes ? 0 : stage + stage_bytes;
-            Sums::read(operands[0], a + stage, b + stage, 0);
+            sums.read(operands[0], a + stage, b + stage, 0);
             fill(spent, tile + stages);
             copy_commit();
             sums.multiply(operands[1]);

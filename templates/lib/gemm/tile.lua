@@ -2,12 +2,26 @@
 local cuda = require "lib.template"
 
 return cuda [[
-    // Where a byte of a tile lies. Its rows hold 64 or 128 bytes of K, in 16-byte chunks that are
-    // permuted so that one chunk of 8 consecutive rows covers all 32 banks.
+    // Where a byte of a tile lies. Its rows hold 32, 64 or 128 bytes, in 16-byte chunks that are permuted
+    // so that one chunk of 8 consecutive rows covers all 32 banks. wgmma expects the same order.
     template <u32 row_bytes> __device__ constexpr u32 swizzle(u32 row, u32 byte) {
-        static_assert(row_bytes == 64 || row_bytes == 128);
+        static_assert(row_bytes == 32 || row_bytes == 64 || row_bytes == 128);
         return row * row_bytes + (byte ^ row % 8 * row_bytes / 128 * 16);
     }
+
+    // A tile with a row of `width` bytes for each k, cut into panels that the swizzle can span.
+    template <u32 rows, u32 width> struct Panels {
+        static constexpr u32 depth = rows, row_bytes = width < 128 ? width : 128, count = width / row_bytes;
+        static constexpr u32 panel_bytes = depth * row_bytes, bytes = count * panel_bytes;
+
+        static __device__ constexpr u32 at(u32 k, u32 byte) {
+            return byte / row_bytes * panel_bytes + swizzle<row_bytes>(k, byte % row_bytes);
+        }
+        // From at(k0, byte0) to at(k0 + k, byte0 + byte), if neither sum carries.
+        static __device__ constexpr u32 move(u32 from, u32 k, u32 byte) {
+            return (from ^ at(k, byte) % row_bytes) + at(k, byte) / row_bytes * row_bytes;
+        }
+    };
 
     // Where a piece of a tile comes from. Unless `real`, it is zeros.
     struct Piece {
@@ -37,25 +51,35 @@ return cuda [[
         }
 
         // `locate(row)` gives this thread's Piece of a row. A batch is located before any of it is
-        // copied, or each lookup would have to wait for the copy before it.
-        template <class Locate> static __device__ __forceinline__ void fill(char* tile, Locate locate) {
+        // copied, or each lookup would have to wait for the copy before it. Further panels take the
+        // bytes that follow, and all bytes from `width` on are zeros.
+        template <int panels = 1, class Locate>
+        static __device__ __forceinline__ void fill(char* tile, Locate locate, u32 width = panels * row_bytes) {
             if (rows < per_pass && first_row() >= rows) return;
             #pragma unroll(passes <= 16 ? 2 : 1)
             for (int pass = 0; pass < passes; pass += batch) {
                 Piece pieces[batch];
                 #pragma unroll
                 for (int i = 0; i < batch; i++) pieces[i] = locate(first_row() + (pass + i) * per_pass);
-                if constexpr (bytes >= 4) {
-                    #pragma unroll
-                    for (int i = 0; i < batch; i++)
-                        copy_async<bytes>(place(tile, pass + i), pieces[i].from, pieces[i].real);
-                } else {  // too narrow for cp.async
-                    u16 values[batch];
-                    #pragma unroll
-                    for (int i = 0; i < batch; i++) values[i] = pieces[i].real ? load<u16>(pieces[i].from) : 0;
-                    #pragma unroll
-                    for (int i = 0; i < batch; i++) store(place(tile, pass + i), values[i]);
-                }
+                #pragma unroll
+                for (int panel = 0; panel < panels; panel++)
+                    copy(tile + panel * rows * row_bytes, pass, pieces, panel * row_bytes,
+                         panel * row_bytes + column_byte() < width);
+            }
+        }
+
+        static __device__ __forceinline__ void copy(char* tile, int pass, const Piece* pieces, int skip, bool within) {
+            if constexpr (bytes >= 4) {
+                #pragma unroll
+                for (int i = 0; i < batch; i++)
+                    copy_async<bytes>(place(tile, pass + i), (const char*)pieces[i].from + skip, pieces[i].real && within);
+            } else {  // too narrow for cp.async
+                u16 values[batch];
+                #pragma unroll
+                for (int i = 0; i < batch; i++)
+                    values[i] = pieces[i].real && within ? load<u16>((const char*)pieces[i].from + skip) : 0;
+                #pragma unroll
+                for (int i = 0; i < batch; i++) store(place(tile, pass + i), values[i]);
             }
         }
     };

@@ -1,63 +1,50 @@
 -- A warp's share of a matrix product, C += A * B', where both operands are tiles of lib/gemm/tile.lua.
 local cuda = require "lib.template"
 
-local WARP_TILE = cuda [[
-    // rows x columns sums, as fragments of 16 x 8. With g = lane / 4 and t = lane % 4, a lane owns rows g
-    // and g + 8 of each fragment, in columns 2t and 2t + 1.
-    template <u32 rows, u32 columns, u32 row_bytes> struct WarpTile {
-        static_assert(rows % 16 == 0 && columns % 16 == 0);
-        static constexpr u32 down = rows / 16, across = columns / 8;
-        f32 sums[down][across][4] = {};
+local ALONG_K = cuda [[
+    // For tiles whose rows run along K. The `a` and `b` of read() point to this warp's first row in each.
+    template <u32 rows, u32 columns, u32 row_bytes, u32 run> struct WarpTile : Fragments<rows, columns, run> {
+        static constexpr u32 down = rows / 16, across = columns / 8, steps = row_bytes / ${step_bytes};
 
         ${arithmetic}
 
-        // Column c of the product belongs in this row of the B tile. That deals out the columns so that
-        // each lane ends up with runs of adjacent ones, which it can store as vectors.
-        static constexpr u32 run = across == 2 ? 4 : ${widest_run};
-        static __device__ constexpr u32 tile_row(u32 c) {
-            return c / (4 * run) * (4 * run) + c % run / 2 * 8 + c / run % 4 * 2 + c % 2;
+        __device__ __forceinline__ void read(Operands& into, const char* a, const char* b, u32 step) const {
+            const u32 lane = threadIdx.x % 32;
+            ${read}
+        }
+    };
+]]
+
+local ACROSS_K = cuda [[
+    // For Panels. The `a` and `b` of read() point to the whole of each.
+    template <u32 rows, u32 columns, class A, class B> struct WarpTile : Fragments<rows, columns, 2> {
+        static constexpr u32 down = rows / 16, across = columns / 8, steps = A::depth * ${size} / ${step_bytes};
+        u32 a_first, b_first;  // where this lane starts to read
+
+        __device__ __forceinline__ WarpTile(u32 warp_row, u32 warp_column) {
+            const u32 lane = threadIdx.x % 32;
+            ${start}
         }
 
-        // Calls visit(row, column, values) for each of this lane's runs, counting from the given corner.
-        template <class Visit> __device__ __forceinline__ void each_run(i64 row, u32 column, Visit visit) const {
-            const u32 lane = threadIdx.x % 32;
-            #pragma unroll
-            for (u32 r = 0; r < 2 * down; r++) {
-                #pragma unroll
-                for (u32 j = 0; j < across; j += run / 2) {
-                    f32 values[run];
-                    #pragma unroll
-                    for (u32 i = 0; i < run; i++) values[i] = sums[r / 2][j + i / 2][r % 2 * 2 + i % 2];
-                    visit(row + lane / 4 + 8 * r, column + lane % 4 * run + 8 * j, values);
-                }
-            }
+        ${arithmetic}
+
+        __device__ __forceinline__ void read(Operands& into, const char* a, const char* b, u32 step) const {
+            ${read}
         }
     };
 ]]
 
 local TENSOR_CORES = cuda [[
-    static constexpr u32 steps = row_bytes / 32;
     struct Operands {
         u32 a[down][4], b[across / 2][4];
     };
-
-    // `a` and `b` point to this warp's first row in each tile.
-    static __device__ __forceinline__ void read(Operands& into, const char* a, const char* b, u32 step) {
-        const u32 lane = threadIdx.x % 32;
-        a += swizzle<row_bytes>(lane % 16, 32 * step + lane / 16 * 16);
-        b += swizzle<row_bytes>(lane / 16 * 8 + lane % 8, 32 * step + lane / 8 % 2 * 16);
-        #pragma unroll
-        for (u32 i = 0; i < down; i++) load_matrices(into.a[i], a + 16 * i * row_bytes);
-        #pragma unroll
-        for (u32 j = 0; j < across / 2; j++) load_matrices(into.b[j], b + 16 * j * row_bytes);
-    }
 
     __device__ __forceinline__ void multiply(Operands& x) {
         ${rounding}
         #pragma unroll
         for (u32 i = 0; i < down; i++) {
             #pragma unroll
-            for (u32 j = 0; j < across; j++) mma_${unit}(sums[i][j], x.a[i], &x.b[j / 2][j % 2 * 2]);
+            for (u32 j = 0; j < across; j++) mma_${unit}(this->sums[i][j], x.a[i], &x.b[j / 2][j % 2 * 2]);
         }
     }
 ]]
@@ -70,22 +57,10 @@ local ROUND_TO_TF32 = cuda [[
 ]]
 
 local EXACT_F32 = cuda [[
-    static constexpr u32 steps = row_bytes / 16;
     using Four = Vector<f32, 4>;
     struct Operands {
         Four a[2 * down], b[2 * across];
     };
-
-    // `a` and `b` point to this warp's first row in each tile.
-    static __device__ __forceinline__ void read(Operands& into, const char* a, const char* b, u32 step) {
-        const u32 lane = threadIdx.x % 32;
-        #pragma unroll
-        for (u32 r = 0; r < 2 * down; r++)
-            into.a[r] = load<Four>(a + 8 * r * row_bytes + swizzle<row_bytes>(lane / 4, 16 * step));
-        #pragma unroll
-        for (u32 c = 0; c < 2 * across; c++)
-            into.b[c] = load<Four>(b + c / 2 * 8 * row_bytes + swizzle<row_bytes>(lane % 4 * 2 + c % 2, 16 * step));
-    }
 
     __device__ __forceinline__ void multiply(Operands& x) {
         #pragma unroll
@@ -93,25 +68,108 @@ local EXACT_F32 = cuda [[
             #pragma unroll
             for (u32 n = 0; n < 4 * down * across; n++) {
                 const u32 r = n / (2 * across), c = n % (2 * across);
-                f32& sum = sums[r / 2][c / 2][r % 2 * 2 + c % 2];
+                f32& sum = this->sums[r / 2][c / 2][r % 2 * 2 + c % 2];
                 sum = fmaf(x.a[r][k], x.b[c][k], sum);
             }
         }
     }
 ]]
 
+local READ_ALONG = {
+    matrices = cuda [[
+        a += swizzle<row_bytes>(lane % 16, 32 * step + lane / 16 * 16);
+        b += swizzle<row_bytes>(lane / 16 * 8 + lane % 8, 32 * step + lane / 8 % 2 * 16);
+        #pragma unroll
+        for (u32 i = 0; i < down; i++) load_matrices(into.a[i], a + 16 * i * row_bytes);
+        #pragma unroll
+        for (u32 j = 0; j < across / 2; j++) load_matrices(into.b[j], b + 16 * j * row_bytes);
+    ]],
+    f32 = cuda [[
+        #pragma unroll
+        for (u32 r = 0; r < 2 * down; r++)
+            into.a[r] = load<Four>(a + 8 * r * row_bytes + swizzle<row_bytes>(lane / 4, 16 * step));
+        #pragma unroll
+        for (u32 c = 0; c < 2 * across; c++)
+            into.b[c] = load<Four>(b + c / 2 * 8 * row_bytes + swizzle<row_bytes>(lane % 4 * 2 + c % 2, 16 * step));
+    ]],
+}
+
+local READ_ACROSS = {
+    matrices = {
+        size = 2,
+        start = cuda [[
+            a_first = A::at(lane / 16 * 8 + lane % 8, 2 * warp_row + lane / 8 % 2 * 16);
+            b_first = B::at(lane % 16, 2 * warp_column + lane / 16 * 16);
+        ]],
+        read = cuda [[
+            #pragma unroll
+            for (u32 i = 0; i < down; i++) load_matrices_transposed(into.a[i], a + A::move(a_first, 16 * step, 32 * i));
+            #pragma unroll
+            for (u32 j = 0; j < across / 2; j++)
+                load_matrices_transposed(into.b[j], b + B::move(b_first, 16 * step, 32 * j));
+        ]],
+    },
+    tf32 = {
+        size = 4,
+        start = cuda [[
+            // ldmatrix transposes only halves. A lane takes rows 2t and 2t + 1 for its k = t and t + 4,
+            // which changes no sum and spreads the warp over all banks.
+            a_first = A::at(lane % 4 * 2, 4 * (warp_row + lane / 4));
+            b_first = B::at(lane % 4 * 2, 4 * (warp_column + lane / 4));
+        ]],
+        read = cuda [[
+            #pragma unroll
+            for (u32 w = 0; w < 4 * down; w++)
+                into.a[w / 4][w % 4] = load<u32>(a + A::move(a_first, 8 * step + w / 2 % 2, w / 4 * 64 + w % 2 * 32));
+            #pragma unroll
+            for (u32 w = 0; w < 2 * across; w++)
+                into.b[w / 4][w % 4] = load<u32>(b + B::move(b_first, 8 * step + w % 2, w / 2 * 32));
+        ]],
+    },
+    f32 = {
+        size = 4,
+        start = cuda [[
+            a_first = A::at(0, 4 * (warp_row + lane / 4));
+            b_first = B::at(0, 4 * (warp_column + lane % 4 * 2));
+        ]],
+        read = cuda [[
+            #pragma unroll
+            for (u32 k = 0; k < 4; k++) {
+                #pragma unroll
+                for (u32 r = 0; r < 2 * down; r++) into.a[r][k] = load<f32>(a + A::move(a_first, 4 * step + k, 32 * r));
+                #pragma unroll
+                for (u32 j = 0; j < across; j++) {
+                    const auto two = load<Vector<f32, 2>>(b + B::move(b_first, 4 * step + k, 32 * j));
+                    into.b[2 * j][k] = two[0], into.b[2 * j + 1][k] = two[1];
+                }
+            }
+        ]],
+    },
+}
+
 local warp = {}
 
 ---@alias Unit "f16"|"bf16"|"tf32"|"f32" what multiplies: tensor cores, or for "f32" plain FMAs
 
----The definition of WarpTile. It needs lib/gemm/tile.lua above it.
+---Defines WarpTile, and what it needs.
+---@param plan Plan
 ---@param unit Unit
----@param output_size integer bytes in an element of the result
----@return Code
-function warp.tile(unit, output_size)
-    local arithmetic = unit == "f32" and EXACT_F32
-        or TENSOR_CORES { unit = unit, rounding = unit == "tf32" and ROUND_TO_TF32 or {} }
-    return WARP_TILE { arithmetic = arithmetic, widest_run = math.min(8, 16 // output_size) }
+---@param rows_run "along"|"across" how the rows of both tiles lie to K
+function warp.include(plan, unit, rows_run)
+    local holes = {
+        step_bytes = unit == "f32" and 16 or 32,
+        arithmetic = unit == "f32" and EXACT_F32
+            or TENSOR_CORES { unit = unit, rounding = unit == "tf32" and ROUND_TO_TF32 or {} },
+    }
+    plan:include(require "lib.gemm.tile")
+    plan:include(require "lib.gemm.sums")
+    if rows_run == "along" then
+        holes.read = READ_ALONG[unit] or READ_ALONG.matrices
+        return plan:include(ALONG_K(holes))
+    end
+    local reader = READ_ACROSS[unit] or READ_ACROSS.matrices
+    holes.size, holes.start, holes.read = reader.size, reader.start, reader.read
+    plan:include(ACROSS_K(holes))
 end
 
 ---The registers in which a thread holds a WarpTile and two sets of its operands.

@@ -1,0 +1,92 @@
+-- A block's rows of a map, brought into shared memory a window of up to 32 taps at a time. The two kinds
+-- of BlockMap have one interface: one takes the map's rows as they come, and one follows a schedule.
+local cuda = require "lib.template"
+local format = require "conv.schedule_format"
+
+local WINDOW = cuda [[
+    constexpr u32 window_taps = V < 32 ? V : 32, windows = ceil_div(V, 32);
+
+    // A bit for each tap that a window has.
+    __device__ constexpr u32 all_taps(u32 window) { return V - 32 * window < 32 ? (1u << V % 32) - 1 : ~0u; }
+
+    // Starts to copy rows of a map to into[tap * (rows + 1) + row]. `source(row)` is the row to copy; for
+    // one past the last, the entries are zeros.
+    template <u32 rows, u32 threads, class Source>
+    __device__ __forceinline__ void copy_window(u32* into, const i32* map, u32 map_rows, u32 window, Source source) {
+        #pragma unroll 4
+        for (u32 entry = threadIdx.x % threads; entry < rows * window_taps; entry += threads) {
+            const u32 row = entry / window_taps, tap = entry % window_taps, v = 32 * window + tap, from = source(row);
+            copy_async<4>(&into[tap * (rows + 1) + row], &map[u64(from) * V + v], from < map_rows && v < V);
+        }
+    }
+]]
+
+local PLAIN = cuda [[
+    template <u32 rows> struct BlockMap {
+        static constexpr u32 pitch = rows + 1;
+        const i32* map;
+        u32 map_rows, first;
+
+        // The taps of a window that some of `count` rows may have.
+        template <u32 count = rows> __device__ __forceinline__ u32 taps(u32 window, u32 = 0) const { return all_taps(window); }
+
+        // Starts to copy at least the wanted taps to into[tap * pitch + row].
+        template <u32 threads> __device__ __forceinline__ void copy(u32* into, u32 window, u32) const {
+            copy_window<rows, threads>(into, map, map_rows, window, *this);
+        }
+
+        // The row of the map, which may be past its last.
+        __device__ __forceinline__ u32 operator()(u32 row) const { return first + row; }
+    };
+]]
+
+local SCHEDULED = cuda [[
+    template <u32 rows> struct BlockMap {
+        static_assert(Schedule::granule % rows == 0);
+        static constexpr u32 pitch = rows + 4;
+        Schedule schedule;
+        u32 first;
+
+        __device__ __forceinline__ BlockMap(const u8* bytes, u32 map_rows, u32 first) : schedule(bytes, map_rows), first(first) {}
+
+        // The taps of a window that some of `count` rows may have.
+        template <u32 count = rows> __device__ __forceinline__ u32 taps(u32 window, u32 first_row = 0) const {
+            u32 any = 0;
+            #pragma unroll
+            for (u32 row = 0; row < count; row += Schedule::group) any |= schedule.mask(first + first_row + row, window);
+            return any & all_taps(window);
+        }
+
+        // Starts to copy at least the wanted taps to into[tap * pitch + row].
+        template <u32 threads> __device__ __forceinline__ void copy(u32* into, u32 window, u32 wanted) const {
+            static_assert(threads % (rows / 4) == 0);
+            const u32 row = threadIdx.x % (rows / 4) * 4;
+            const u32* const from = &schedule.entry(first + row, 32 * window);
+            for (u32 tap = threadIdx.x % threads / (rows / 4); tap < window_taps; tap += threads / (rows / 4))
+                if (wanted >> tap & 1) copy_async<16>(&into[tap * pitch + row], from + tap * Schedule::group, true);
+        }
+
+        // The row of the map, which may be past its last.
+        __device__ __forceinline__ u32 operator()(u32 row) const { return schedule.order[first + row]; }
+    };
+]]
+
+local block_map = { window = WINDOW }
+
+---Defines BlockMap, which is made of a schedule or a map, the map's rows, and the block's first.
+---@param plan Plan
+---@param scheduled boolean
+function block_map.include(plan, scheduled)
+    plan:include(WINDOW)
+    if scheduled then plan:include(format.code) end
+    plan:include(scheduled and SCHEDULED or PLAIN)
+end
+
+---The shared memory that a window takes.
+---@param rows integer
+---@param taps integer V
+---@param scheduled boolean
+---@return integer
+function block_map.bytes(rows, taps, scheduled) return 4 * math.min(taps, 32) * (rows + (scheduled and 4 or 1)) end
+
+return block_map

@@ -1,0 +1,97 @@
+-- conv.forward and conv.backward_input as one matrix product, output = A * weight', with K = V * depth.
+-- A is never built: row m of it is the source rows map[m, :] end to end, and the tile loader gathers
+-- them. With a schedule, a block takes rows that have like taps, and leaves out the taps that none has.
+local block = require "lib.gemm.block"
+local block_map = require "conv.block_map"
+local expr = require "lib.expr"
+local gemm_output = require "lib.gemm.output"
+
+---@class Gather What plays each part in the product.
+---@field name string of the kernel
+---@field source string a tensor of [sources, depth]
+---@field map string a tensor of [rows, V]
+---@field output string a tensor of [rows, columns]
+---@field sources string a dimension, as are the next three
+---@field rows string
+---@field depth string
+---@field columns string
+---@field epilogue Text for lib/gemm/output.lua
+---@field turned boolean? `weight` is [depth, V, columns], and not [columns, V, depth]
+---@field mirrored boolean? its taps are in reverse order
+
+---@class GatherEngine
+---@field derive fun(p: Problem, c: Config, g: Gather): table?, string? a Footprint and more, or why not
+---@field wave fun(p: Problem, c: Config, g: Gather, s: table, taps: number): fun(blocks: integer): number
+---@field body fun(plan: Plan, c: Config, holes: table): Code
+
+---@type table<string, GatherEngine>
+local ENGINES = { mma = require "conv.gather_mma", wgmma = require "conv.gather_wgmma" }
+
+local function mma(c) return c.engine == "mma" end
+local function wgmma(c) return c.engine == "wgmma" end
+
+---@type Knob[]
+local KNOBS = {
+    { "engine", { "mma", "wgmma" }, doc = "mma.sync (FMAs for exact f32), or on sm_90 wgmma" },
+    { "tile_m", { 32, 64, 128, 256 }, doc = "output rows of a block" },
+    { "tile_n", { 16, 32, 64, 128, 256 }, doc = "output channels of a block" },
+    { "tile_k", { 16, 32, 64 }, doc = "elements of K in a stage" },
+    { "warps", { 2, 4, 8 }, when = mma },
+    { "producers", { 2, 4 }, when = wgmma, doc = "warps that load, beside a warpgroup for each 64 rows" },
+    { "stages", { 2, 3, 4, 6 }, doc = "tiles in flight" },
+    { "split_k", { 1, 2, 3, 4, 8, 16 }, doc = "blocks that share one sum" },
+}
+
+local function derive(p, c, g)
+    local row_bytes = c.tile_k * p.tensors[g.source].size
+    if row_bytes ~= 64 and row_bytes ~= 128 then return nil, "tile_k must span 64 or 128 bytes" end
+    if c.tile_n > 16 and c.tile_n >= 2 * p[g.columns] then return nil, "tile_n is far wider than the output" end
+    local s, why = ENGINES[c.engine].derive(p, c, g)
+    if not s then return nil, why end
+    s.resident = block.resident(p.target, s)
+    return s
+end
+
+local function grid(p, c, g) return expr.ceil_div(p[g.rows], c.tile_m) * expr.ceil_div(p[g.columns], c.tile_n) * c.split_k end
+
+---Cycles, which decide the default config and the order of the search, and nothing else.
+local function estimate(p, c, g)
+    local s, target = assert(derive(p, c, g)), p.target
+    local share = p.has.schedule and 0.5 + 0.04 * math.log(math.max(c.tile_m / 64, 1), 2) or 1 -- as in real scans
+    local wave = ENGINES[c.engine].wave(p, c, g, s, share * p.V / c.split_k)
+    local finish = c.split_k > 1 and 8000 + 0.9 * c.split_k * p[g.rows] * p[g.columns] / target.multiprocessors or 0
+    return block.makespan(target, grid(p, c, g), s.resident, wave) + finish
+end
+
+---@param cast fun(p: Problem): Gather
+---@return Space
+---@return fun(plan: Plan, p: Problem, c: Config) plan
+return function(cast)
+    local space = { version = 2, knobs = KNOBS }
+
+    function space.legal(p, c)
+        local s, why = derive(p, c, cast(p))
+        if not s then return false, why end
+        return block.fits(p.target, s)
+    end
+
+    function space.estimate(p, c) return estimate(p, c, cast(p)) end
+
+    return space, function(plan, p, c)
+        local g = cast(p)
+        local s = assert(derive(p, c, g))
+        block_map.include(plan, p.has.schedule)
+        local write, finish = gemm_output(plan, {
+            name = g.name .. "_finish", output = g.output, rows = g.rows, columns = g.columns,
+            split_k = c.split_k, epilogue = g.epilogue,
+        })
+        local body = ENGINES[c.engine].body(plan, c, {
+            c = c, s = s, g = g, write = write, map = p.has.schedule and "schedule" or g.map,
+            run = 16 // p.tensors[g.output].size,
+        })
+        plan:kernel {
+            name = g.name, grid = grid(p, c, g), block = s.threads, shared = s.shared, resident = s.resident, body = body,
+        }
+        finish()
+    end
+end

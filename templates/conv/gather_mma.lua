@@ -1,0 +1,138 @@
+-- The gather on mma.sync, for every card and every channel count. All warps both load and multiply, and the
+-- taps lie end to end along K, so that few channels waste no tile.
+local block = require "lib.gemm.block"
+local block_map = require "conv.block_map"
+local cuda = require "lib.template"
+local expr = require "lib.expr"
+local layer = require "conv.layer"
+local stage_weights = require "conv.weights"
+local warp = require "lib.gemm.warp"
+
+local KERNEL = cuda [[
+    constexpr u32 tile_m = ${c.tile_m}, tile_n = ${c.tile_n}, tile_k = ${c.tile_k}, stages = ${c.stages};
+    constexpr u32 threads = ${s.threads}, warp_m = ${s.warp_m}, warp_n = ${s.warp_n};
+    constexpr u32 depth = ${g.depth}, columns = ${g.columns};
+    constexpr u32 row_bytes = tile_k * sizeof(dtype), stage_bytes = (tile_m + tile_n) * row_bytes;
+    using Map = BlockMap<tile_m>;
+    using Sums = WarpTile<warp_m, warp_n, row_bytes, ${run}>;
+    using SourceLoader = TileLoader<tile_m, row_bytes, threads, ${s.source_piece}>;
+    using WeightLoader = TileLoader<tile_n, row_bytes, threads, ${s.weight_piece}, Sums>;
+    static_assert(depth * sizeof(dtype) % ${s.source_piece} == 0, "a piece lies within one tap");
+
+    // Shared memory holds the ring of tiles, a window of the map, and a list of the taps in use.
+    char* const a_tile = shared_memory();
+    char* const b_tile = a_tile + tile_m * row_bytes;
+    u32* const entries = (u32*)(a_tile + stages * stage_bytes);
+    u8* const tap_list = (u8*)(entries + window_taps * Map::pitch);
+    static_assert(stages * stage_bytes + window_taps * Map::pitch * sizeof(u32) + 32 == ${s.shared});
+
+    // Blocks that gather the same rows are adjacent, so that they meet in L2.
+    constexpr u32 tiles_n = ceil_div(columns, tile_n);
+    const u32 splits = split_k, split = blockIdx.x / tiles_n % splits, block_column = blockIdx.x % tiles_n * tile_n;
+    const Map map{${map}, u32(${g.rows}), blockIdx.x / tiles_n / splits * tile_m};
+    const u32 warp_row = threadIdx.x / 32 / (tile_n / warp_n) * warp_m;
+    const u32 warp_column = threadIdx.x / 32 % (tile_n / warp_n) * warp_n;
+    const u32 sources = ${g.sources}, source_pitch = ${g.source}_stride0 * sizeof(dtype);
+
+    Sums sums;
+    for (u32 window = 0; window < windows; window++) {
+        const u32 taps = map.taps(window);
+        map.copy<threads>(entries, window, taps);
+        copy_commit();
+        if (has_schedule && threadIdx.x < 32) {
+            const bool used = taps >> threadIdx.x & 1;
+            tap_list[used ? lanes_before(taps) : 31 - lanes_before(~taps)] = used ? threadIdx.x : 0;
+        }
+        copy_wait<0>();
+        sync_block();
+        auto tap_at = [&](u32 k) -> u32 {
+            const u32 place = min(k / depth, window_taps - 1);
+            return has_schedule ? tap_list[place] : place;
+        };
+
+        // Multiply this split's share of the window's K.
+        const u32 tiles = ceil_div(count_bits(taps) * depth, tile_k);
+        const u32 first_tile = tiles * split / splits, end_tile = tiles * (split + 1) / splits;
+        const u32 end_k = min(end_tile * tile_k, count_bits(taps) * depth);
+        const dtype* const block_weight = ${weight} + (i64(block_column) * V + 32 * window) * depth;
+        auto fill = [&](u32 stage, u32 tile) {
+            const u32 a_k = (first_tile + tile) * tile_k + SourceLoader::column_byte() / sizeof(dtype);
+            const u32 b_k = (first_tile + tile) * tile_k + WeightLoader::column_byte() / sizeof(dtype);
+            const u32* const tap_entries = entries + tap_at(a_k) * Map::pitch;
+            const dtype* const tap_weight = block_weight + (has_schedule ? tap_at(b_k) * depth + b_k % depth : b_k);
+
+            // As unsigned numbers, -1 and every other bad index are past the last row.
+            const dtype* const channel = ${g.source} + a_k % depth;
+            const u32 readable = a_k < end_k ? sources : 0;
+            SourceLoader::fill(a_tile + stage, [&](int row) {
+                const u32 source = tap_entries[row];
+                return Piece{row_address(channel, source, source_pitch), source < readable};
+            });
+            WeightLoader::fill(b_tile + stage, [&](int column) {
+                const bool real = b_k < end_k && (columns % tile_n == 0 || block_column + column < columns);
+                return Piece{tap_weight + i64(column) * (V * depth), real};
+            });
+        };
+        pipeline<stages, stage_bytes>(sums, a_tile + warp_row * row_bytes, b_tile + warp_column * row_bytes,
+                                      end_tile - first_tile, fill);
+    }
+
+    auto place_row = [&](u32 row) { return map(warp_row + row); };
+    const u32 sums_column = block_column + warp_column;
+    ${write}
+]]
+
+local LOADER_REGISTERS = 40 -- a thread's needs beyond its WarpTile
+
+---@type GatherEngine
+return {
+    derive = function(p, c, g)
+        local warp_m, warp_n = warp.divide(c.tile_m, c.tile_n, c.warps)
+        if not (warp_m and warp_n) then return nil, "the tile is too small for its warps" end
+        if c.stages > 4 then return nil, "more than 4 stages are for wgmma" end
+        if c.split_k > 2 and c.split_k > expr.ceil_div(math.min(p.V, 32) * p[g.depth], c.tile_k) then
+            return nil, "split_k exceeds the tiles of K"
+        end
+        local source = p.tensors[g.source]
+        local row_bytes = c.tile_k * source.size
+        return {
+            threads = 32 * c.warps, warp_m = warp_m, warp_n = warp_n, row_bytes = row_bytes,
+            source_piece = source.align, weight_piece = g.turned and source.best_align or p.tensors.weight.align,
+            shared = c.stages * (c.tile_m + c.tile_n) * row_bytes + block_map.bytes(c.tile_m, p.V, p.has.schedule) + 32,
+            registers = warp.registers(layer.unit(p), warp_m, warp_n) + LOADER_REGISTERS,
+        }
+    end,
+
+    -- The constants come from a fit to timings on an H100.
+    wave = function(p, c, g, s, taps)
+        local unit = layer.unit(p)
+        local exact = unit == "f32"
+
+        -- One tile of one block keeps the arithmetic and shared memory busy for so long.
+        local rate = p.target.flops_per_cycle[unit] * (p.target.arch == 90 and not exact and 0.83 or 1)
+        local reads = c.warps * (s.warp_m + s.warp_n) * (exact and 2 or 1)
+        local copies = 13 * (c.tile_m / s.source_piece + c.tile_n / s.weight_piece)
+        local busy = block.overlapped(2 * c.tile_m * c.tile_n * c.tile_k / rate, (reads + copies) * s.row_bytes / 128)
+
+        local tiles = math.ceil(taps * p[g.depth] / c.tile_k)
+        return function(blocks)
+            local warps = blocks * c.warps -- too few leave schedulers idle and latency bare
+            local tile = block.overlapped(blocks * busy * math.max(1, 4 / warps) * (1 + 1 / warps), 970 / (c.stages - 1))
+            return tiles * tile + 7000 + 0.14 * blocks * c.tile_m * c.tile_n
+        end
+    end,
+
+    body = function(plan, _, holes)
+        local p, g = plan.p, holes.g
+        warp.include(plan, layer.unit(p), "along")
+        plan:include(require "lib.gemm.pipeline")
+        holes.weight = g.turned and "staged_weight" or "weight"
+        if g.turned then
+            stage_weights(plan, g, {
+                columns = p[g.columns], depth = p[g.depth], width = holes.s.weight_piece // p.tensors.weight.size,
+                put = "store(staged_weight + (column * i64(V) + tap) * depth + k, values);",
+            })
+        end
+        return KERNEL(holes)
+    end,
+}

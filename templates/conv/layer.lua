@@ -1,0 +1,84 @@
+-- What conv.forward and its two gradients have in common.
+local cuda = require "lib.template"
+local format = require "conv.schedule_format"
+local limits = require "conv.limits"
+local mask_sort = require "conv.mask_sort"
+local terrain = require "conv.terrain"
+
+local layer = {}
+
+---@type AttributeSpec[]
+layer.attributes = {
+    { "dtype", type = "dtype", values = { "f16", "bf16", "f32" } },
+    {
+        "tf32", type = "bool", default = false, when = function(p) return p.dtype == "f32" end,
+        doc = "round f32 operands to tf32, for the tensor cores",
+    },
+}
+
+---@type DimSpec[]
+layer.dims = {
+    { "N", dynamic = true, max = limits.rows, like = "M", default = 100000, ragged = 331, doc = "input voxels" },
+    { "M", dynamic = true, max = limits.rows, like = "N", default = 100000, ragged = 277, doc = "output voxels" },
+    { "Ci", min = 1, max = limits.channels, like = "Co", default = 64, doc = "input channels" },
+    { "Co", min = 1, max = limits.channels, like = "Ci", default = 64, doc = "output channels" },
+    { "V", min = 1, max = limits.taps, default = 27, doc = "kernel taps" },
+}
+
+---The declaration of features whose rows are gathered.
+---@param name string
+---@param shape string
+---@return TensorSpec
+function layer.gathered(name, shape)
+    return { name, shape = shape, vector = true, strided = true, max_stride = limits.row_stride }
+end
+
+---@param p Problem
+---@return Unit
+function layer.unit(p) return p.tf32 and "tf32" or p.dtype end
+
+---@param p Problem
+---@return number
+function layer.tolerance(p) return ({ f16 = 6e-4, bf16 = 4e-3, tf32 = 1e-3, f32 = 2e-5 })[layer.unit(p)] end
+
+---For `sample`: a map, and its schedule if the call has one.
+---@param plan Plan
+---@param map string a tensor
+---@param sources string the dimension that its entries count
+function layer.sample_map(plan, map, sources)
+    terrain.map(plan, map, sources)
+    if plan.p.has.schedule then mask_sort.build(plan, map) end
+end
+
+---For `validate`: that a map's entries are rows of `source`, and that any schedule is the map's.
+---@param plan Plan
+---@param map string a tensor
+---@param source string another
+function layer.validate_map(plan, map, source)
+    local tensors = plan.p.tensors
+    plan:rule {
+        tensor = map,
+        over = { "row < " .. tostring(tensors[map].shape[1]), "v < V" },
+        broken = cuda "${map}(row, v) < -1 || ${map}(row, v) >= ${sources}" {
+            map = map, sources = tostring(tensors[source].shape[1]),
+        },
+        complaint = "is out of range: expected -1 or a row of " .. source,
+    }
+    if plan.p.has.schedule then format.validate(plan, map) end
+end
+
+---The least work for a map with so many links.
+---@param p Problem
+---@param links integer
+---@param rows integer of the map
+---@param elements number of the features, which move once
+---@return {flops: number, bytes: number, unit: string}
+function layer.work(p, links, rows, elements)
+    return {
+        flops = 2.0 * links * p.Ci * p.Co,
+        bytes = (elements + p.Co * p.V * p.Ci) * (p.dtype == "f32" and 4 or 2) + 4.0 * rows * p.V,
+        unit = layer.unit(p),
+    }
+end
+
+return layer

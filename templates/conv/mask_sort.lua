@@ -1,0 +1,158 @@
+-- Builds a schedule: counts each tap's pairs, lists them, sorts the rows by their taps, and lays the map
+-- out in that order. A block works on a granule, with a warp for a tap or a thread for a row.
+local block_map = require "conv.block_map"
+local cuda = require "lib.template"
+local expr = require "lib.expr"
+local format = require "conv.schedule_format"
+local scan = require "lib.scan"
+local sort = require "lib.sort"
+
+local GRANULE = cuda [[
+    struct Granule {
+        static constexpr u32 rows = Schedule::granule, warps = rows / 32, words = window_taps * (rows + 1);
+        u32 map_rows, window, *entries = (u32*)shared_memory();
+
+        // Calls visit() with each window of the rows source(0), source(1), ... in shared memory.
+        template <class Source, class Visit> __device__ __forceinline__ void each(const i32* map, Source source, Visit visit) {
+            for (window = 0; window < windows; window++) {
+                sync_block();
+                copy_window<rows, rows>(entries, map, map_rows, window, source);
+                copy_commit();
+                copy_wait<0>();
+                sync_block();
+                visit();
+            }
+        }
+        __device__ __forceinline__ u32 taps() const { return min(V - 32 * window, 32u); }
+        __device__ __forceinline__ i32 entry(u32 row, u32 tap, bool real) const {
+            return real ? max(i32(entries[tap * (rows + 1) + row]), -1) : -1;
+        }
+    };
+]]
+
+local OPENING = cuda [[
+    const Schedule out(schedule, ${rows});
+    const u32 lane = threadIdx.x % 32, warp = threadIdx.x / 32, first = blockIdx.x * Granule::rows;
+    Granule granule{u32(${rows})};
+]]
+
+local COUNT = cuda [[
+    ${opening}
+    granule.each(${map}, [&](u32 row) { return first + row; }, [&] {
+        for (u32 tap = warp; tap < granule.taps(); tap += Granule::warps) {
+            u32 count = 0;
+            for (u32 row = lane; row < Granule::rows; row += 32) count += granule.entry(row, tap, first + row < ${rows}) >= 0;
+            count = warp_sum(count);
+            if (lane == 0) out.offset(32 * granule.window + tap, blockIdx.x) = count;
+        }
+    });
+]]
+
+local HEADER = cuda [[
+    const u32 words[] = {Schedule::tag, u32(${rows}), V};
+    Schedule(schedule, ${rows}).header[threadIdx.x] = threadIdx.x < 3 ? words[threadIdx.x] : 0;
+]]
+
+local LIST = cuda [[
+    ${opening}
+
+    // Each tap's bit of the sort key.
+    constexpr u32 bits = ${bits};
+    u32 *const totals = granule.entries + Granule::words, *const bit_of = totals + V;
+    for (u32 v = threadIdx.x; v < V; v += Granule::rows) totals[v] = out.offset(v, out.granules);
+    sync_block();
+    for (u32 v = threadIdx.x; v < V; v += Granule::rows) {
+        u32 rarer = 0;
+        for (u32 other = 0; other < V; other++) rarer += totals[other] < totals[v] + (other < v);
+        bit_of[v] = rarer < bits ? 1u << (bits - 1 - rarer) : 0;
+    }
+
+    u32 key = 0;
+    granule.each(${map}, [&](u32 row) { return first + row; }, [&] {
+        for (u32 tap = 0; tap < granule.taps(); tap++)
+            if (granule.entry(threadIdx.x, tap, first + threadIdx.x < ${rows}) >= 0) key |= bit_of[32 * granule.window + tap];
+
+        // A row with the tap goes to the list, and a row without it to the filling that follows.
+        for (u32 tap = warp; tap < granule.taps(); tap += Granule::warps) {
+            const u32 v = 32 * granule.window + tap;
+            u32 listed = out.offset(v, blockIdx.x);
+            for (u32 row = lane; row < Granule::rows; row += 32) {
+                const i32 entry = granule.entry(row, tap, first + row < ${rows});
+                const u32 have = warp_ballot(entry >= 0), before = listed + lanes_before(have);
+                out.pairs[v * out.padded_rows + (entry >= 0 ? before : totals[v] + first + row - before)] =
+                    {entry >= 0 ? first + row : ~0u, u32(entry)};
+                listed += count_bits(have);
+            }
+        }
+    });
+    for (u32 shift = 1; shift < bits; shift *= 2) key ^= key >> shift;  // its place in the Gray code
+    keyed_rows[first + threadIdx.x] = u64((1u << bits) - 1 - key) << 32 | (first + threadIdx.x);
+]]
+
+local ARRANGE = cuda [[
+    ${opening}
+    u32* const order = granule.entries + Granule::words;
+    out.order[first + threadIdx.x] = order[threadIdx.x] = u32(${sorted}[first + threadIdx.x]);
+
+    // Two warps share each group, one for the even taps and one for the odd.
+    static_assert(Schedule::group == 64);
+    u32* const halves = order + Granule::rows;
+    const u32 row = warp / 2 * 64 + lane;
+    granule.each(${map}, [&](u32 place) { return order[place]; }, [&] {
+        u32 mask = 0;
+        for (u32 tap = warp % 2; tap < granule.taps(); tap += 2) {
+            for (u32 place = row; place < row + 64; place += 32) {
+                const i32 entry = granule.entry(place, tap, order[place] < ${rows});
+                out.entry(first + place, 32 * granule.window + tap) = entry;
+                mask |= u32(warp_ballot(entry >= 0) != 0) << tap;
+            }
+        }
+        if (lane == 0) halves[warp] = mask;
+        sync_block();
+        if (threadIdx.x % 64 == 0) out.mask(first + row, granule.window) = halves[warp] | halves[warp + 1];
+    });
+]]
+
+local strategy = {}
+
+---@type Space
+strategy.space = { version = 1, knobs = { { "sort_tile", { 2048, 4096 }, doc = "rows that a block sorts" } } }
+
+---Writes the tensor `schedule`.
+---@param plan Plan
+---@param map string a tensor
+---@param sort_tile integer?
+function strategy.build(plan, map, sort_tile)
+    local rows, taps = plan.p.tensors[map].shape[1], plan.p.V
+    local granules = expr.ceil_div(rows, format.GRANULE)
+    local holes = { map = map, rows = expr.cuda(rows), bits = math.min(taps, format.KEY_BITS) }
+    holes.opening = OPENING(holes)
+    local function by_granule(name, body, more_words)
+        plan:kernel {
+            name = name,
+            grid = granules,
+            block = format.GRANULE,
+            shared = block_map.bytes(format.GRANULE, taps, false) + 4 * more_words,
+            body = body(holes),
+        }
+    end
+    plan:include(format.code)
+    plan:include(block_map.window)
+    plan:include(GRANULE)
+    plan:buffer("keyed_rows", "u64", granules * format.GRANULE)
+
+    plan:kernel { name = "schedule_header", grid = 1, block = 64, body = HEADER(holes) }
+    by_granule("schedule_count", COUNT, 0)
+    scan.rows(plan, {
+        name = "schedule_offsets", rows = taps,
+        array = ("Schedule(schedule, %s).offsets"):format(holes.rows), length = expr.cuda(granules),
+    })
+    by_granule("schedule_list", LIST, 2 * taps)
+    holes.sorted = sort(plan, {
+        items = "keyed_rows", count = granules * format.GRANULE, bits = holes.bits,
+        segment = format.SEGMENT, tile = sort_tile or 2048,
+    })
+    by_granule("schedule_arrange", ARRANGE, format.GRANULE + format.GRANULE // 32)
+end
+
+return strategy

@@ -1,0 +1,119 @@
+-- The (output, input) pairs of each tap, and how the blocks of conv.backward_weight share them out.
+--
+-- The map's rows are cut into phases. Within a phase, each tap gets a crew of workers in proportion to
+-- its pairs, who take its tiles in turn. So all workers are equally busy, and they sweep the rows
+-- abreast, which keeps the features in L2 from one tap to the next.
+local cuda = require "lib.template"
+local format = require "conv.schedule_format"
+local scan = require "lib.scan"
+
+local PLAIN = cuda [[
+    struct alignas(8) Pair {
+        u32 output, input;
+    };
+
+    // With no schedule, a tap's list has a pair for every row, though its input may be -1.
+    struct PairLists {
+        const i32* map;
+        u32 rows;
+
+        // Where in a tap's list the rows of a phase start.
+        __device__ __forceinline__ u32 start(u32, u32 phase, u32 phases) const { return u64(rows) * phase / phases; }
+
+        // Starts to copy a pair to shared memory, from where read() takes it.
+        __device__ __forceinline__ void copy(Pair* to, u32 v, u32 place, bool real) const {
+            copy_async<4>(&to->input, map + u64(place) * V + v, real);
+        }
+        static __device__ __forceinline__ Pair read(const Pair* from, u32 place) { return {place, from->input}; }
+    };
+]]
+
+local SCHEDULED = cuda [[
+    struct PairLists {
+        Schedule schedule;
+
+        __device__ __forceinline__ PairLists(const u8* bytes, u32 rows) : schedule(bytes, rows) {}
+
+        // Where in a tap's list the rows of a phase start.
+        __device__ __forceinline__ u32 start(u32 v, u32 phase, u32 phases) const {
+            return min(schedule.offset(v, u64(schedule.granules) * phase / phases), u32(schedule.padded_rows));
+        }
+
+        // Starts to copy a pair to shared memory, from where read() takes it.
+        __device__ __forceinline__ void copy(Pair* to, u32 v, u32 place, bool real) const {
+            copy_async<8>(to, schedule.pairs + v * schedule.padded_rows + place, real);
+        }
+        static __device__ __forceinline__ Pair read(const Pair* from, u32) { return *from; }
+    };
+]]
+
+local CREW = cuda [[
+    // The workers of one tap in one phase.
+    struct Crew {
+        u32 first, size;
+    };
+]]
+
+local SHARE = cuda [[
+    // A worker's tiles of one tap: they start at `first`, `first + stride` and so on, before `end`.
+    struct Share {
+        u32 v, first, stride, end, tiles, crew_size;
+    };
+
+    // Each warp works this out for itself, with a lane for each tap. There are at least V workers, and
+    // those with nothing to do get no tiles. `crews`, unless null, receives every tap's.
+    template <u32 tile_k>
+    __device__ __forceinline__ Share share_out(PairLists lists, u32 phase, u32 phases, u32 worker, u32 workers, Crew* crews) {
+        constexpr u32 rounds = ceil_div(V, 32);
+        const u32 lane = threadIdx.x % 32;
+        u32 start[rounds], end[rounds], tiles[rounds];
+        #pragma unroll
+        for (u32 r = 0; r < rounds; r++) {
+            const u32 v = min(32 * r + lane, V - 1u);
+            start[r] = lists.start(v, phase, phases), end[r] = lists.start(v, phase + 1, phases);
+            tiles[r] = v == 32 * r + lane && start[r] < end[r] ? ceil_div(end[r] - start[r], tile_k) : 0;
+        }
+        auto workers_for = [&](u32 load) {
+            u32 sum = 0;
+            #pragma unroll
+            for (u32 r = 0; r < rounds; r++) sum += ceil_div(tiles[r], load);
+            return warp_sum(sum);
+        };
+
+        // The lightest load, in tiles, that the workers are enough for.
+        const u32 total = workers_for(1);
+        u32 load = max(ceil_div(total, workers), 1u), enough = ceil_div(total, workers - V + 1);
+        while (load < enough) {
+            const u32 middle = load + (enough - load) / 2;
+            if (workers_for(middle) <= workers) enough = middle;
+            else load = middle + 1;
+        }
+
+        Share share{};
+        u32 taken = 0;
+        #pragma unroll
+        for (u32 r = 0; r < rounds; r++) {
+            const u32 size = ceil_div(tiles[r], load), first = taken + warp_scan(size);
+            const bool staffed = first + size <= workers;  // which only a garbled schedule can fail
+            if (crews && 32 * r + lane < V) crews[32 * r + lane] = {first, staffed ? size : 0};
+            taken += warp_sum(size);
+            const u32 own = lowest_bit(warp_ballot(worker - first < size));
+            if (own >= 32) continue;
+            const u32 member = worker - warp_shuffle(first, own), crew_size = warp_shuffle(size, own);
+            share = {32 * r + own, warp_shuffle(start[r], own) + member * tile_k, crew_size * tile_k,
+                     warp_shuffle(end[r], own), ceil_div(warp_shuffle(tiles[r], own) - member, crew_size), crew_size};
+        }
+        return share;
+    }
+]]
+
+---Defines Pair, Crew, Share and PairLists, which is made of a schedule or a map, and the map's rows.
+---@param plan Plan
+---@param scheduled boolean
+return function(plan, scheduled)
+    plan:include(scan.code)
+    if scheduled then plan:include(format.code) end
+    plan:include(scheduled and SCHEDULED or PLAIN)
+    plan:include(CREW)
+    plan:include(SHARE)
+end

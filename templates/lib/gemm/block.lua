@@ -1,0 +1,57 @@
+-- What a block of a matrix product takes of a multiprocessor, and for how long.
+local expr = require "lib.expr"
+
+local block = {}
+
+---@class Footprint
+---@field threads integer
+---@field registers integer of a thread
+---@field shared integer bytes
+
+local REGISTERS_PER_SCHEDULER, SCHEDULERS, MAX_RESIDENT = 16384, 4, 16
+
+---How many such blocks fit on a multiprocessor.
+---@param target Target
+---@param needs Footprint
+---@return integer
+function block.resident(target, needs)
+    local warps = math.min(
+        SCHEDULERS * (REGISTERS_PER_SCHEDULER // (32 * expr.round_up(needs.registers, 8))),
+        target.threads_per_multiprocessor // 32
+    )
+    return math.min(target.shared_per_multiprocessor // (needs.shared + 1024), warps // (needs.threads // 32), MAX_RESIDENT)
+end
+
+---@param target Target
+---@param needs Footprint
+---@return boolean
+---@return string? why not
+function block.fits(target, needs)
+    if needs.shared > target.shared_per_block then return false, "it needs too much shared memory" end
+    if needs.registers > 255 or block.resident(target, needs) == 0 then return false, "it needs too many registers" end
+    return true
+end
+
+---The longest of some overlapping times, and somewhat more where they are close.
+---@param ... number
+---@return number
+function block.overlapped(...)
+    local sum = 0
+    for _, time in ipairs { ... } do
+        sum = sum + time ^ 3
+    end
+    return sum ^ (1 / 3)
+end
+
+---Cycles on the busiest multiprocessor.
+---@param target Target
+---@param grid integer
+---@param resident integer
+---@param wave fun(blocks: integer): number the cycles for that many blocks side by side
+---@return number
+function block.makespan(target, grid, resident, wave)
+    local blocks = expr.ceil_div(grid, target.multiprocessors)
+    return blocks // resident * wave(resident) + (blocks % resident > 0 and wave(blocks % resident) or 0)
+end
+
+return block

@@ -1,0 +1,103 @@
+-- A stable radix sort of u64 items by a key in their upper half, within segments of a fixed length.
+-- Each pass counts the digits of each tile, and then moves every item past all that come before it.
+local cuda = require "lib.template"
+local expr = require "lib.expr"
+local scan = require "lib.scan"
+
+local DIGIT_BITS = 9
+local THREADS = 1 << DIGIT_BITS -- one for each digit
+
+local COUNT = cuda [[
+    constexpr u32 digits = ${digits}, tile = ${tile};
+    u32* const counts = (u32*)shared_memory();
+    counts[threadIdx.x] = 0;
+    sync_block();
+    #pragma unroll
+    for (u32 i = 0; i < tile; i += digits) {
+        const i64 at = i64(blockIdx.x) * tile + i + threadIdx.x;
+        if (at < sort_count) atomic_add(&counts[(${from}[at] >> ${shift}) % digits], 1u);
+    }
+    sync_block();
+    sort_counts[i64(blockIdx.x) * digits + threadIdx.x] = counts[threadIdx.x];
+]]
+
+local MOVE = cuda [[
+    constexpr u32 digits = ${digits}, tile = ${tile}, tiles_per_segment = ${segment} / tile;
+    constexpr u32 warps = digits / 32, rounds = tile / digits;
+    const u32 warp = threadIdx.x / 32;
+    u32 (*const places)[digits] = (u32 (*)[digits])shared_memory();  // by warp
+    for (u32 w = 0; w < warps; w++) places[w][threadIdx.x] = 0;
+
+    // A warp takes a stretch of the tile.
+    const i64 first = i64(blockIdx.x) * tile + warp * 32 * rounds + threadIdx.x % 32;
+    u64 items[rounds];
+    #pragma unroll
+    for (u32 r = 0; r < rounds; r++) items[r] = first + 32 * r < sort_count ? ${from}[first + 32 * r] : ~0ull;
+
+    // Where in the segment this tile's items go that have this thread's digit.
+    const u32 first_tile = blockIdx.x / tiles_per_segment * tiles_per_segment;
+    u32 all = 0, place = 0;
+    #pragma unroll 8
+    for (u32 t = first_tile; t < min(first_tile + tiles_per_segment, gridDim.x); t++) {
+        const u32 count = sort_counts[i64(t) * digits + threadIdx.x];
+        all += count;
+        if (t < blockIdx.x) place += count;
+    }
+    place += block_scan(all, places[warps]).before;
+
+    // Rank each item among its warp's with the same digit, and then the warps among themselves.
+    u32 ranks[rounds];
+    #pragma unroll
+    for (u32 r = 0; r < rounds; r++) {
+        const u32 digit = (items[r] >> ${shift}) % digits, peers = warp_match(digit);
+        ranks[r] = places[warp][digit] + lanes_before(peers);
+        sync_warp();
+        if (lanes_before(peers) == 0) places[warp][digit] += count_bits(peers);
+        sync_warp();
+    }
+    sync_block();
+    for (u32 w = 0; w < warps; w++) {
+        const u32 count = places[w][threadIdx.x];
+        places[w][threadIdx.x] = place;
+        place += count;
+    }
+    sync_block();
+
+    u64* const segment = ${to} + i64(first_tile) * tile;
+    #pragma unroll
+    for (u32 r = 0; r < rounds; r++) {
+        const u32 within = places[warp][(items[r] >> ${shift}) % digits] + ranks[r];
+        if (first + 32 * r < sort_count) segment[within] = items[r];
+    }
+]]
+
+---@class SortSpec
+---@field items string a buffer of u64, which the sort spoils
+---@field count Int
+---@field bits integer in a key
+---@field segment integer a multiple of `tile`
+---@field tile integer the items of a block: a multiple of 512
+
+---@param plan Plan
+---@param spec SortSpec
+---@return string buffer that holds the result
+return function(plan, spec)
+    local tiles, from, to = expr.ceil_div(spec.count, spec.tile), spec.items, "sort_spare"
+    plan:include(scan.code)
+    plan:argument("sort_count", spec.count)
+    plan:buffer(to, "u64", spec.count)
+    plan:buffer("sort_counts", "u32", tiles * THREADS)
+    for bit = 0, spec.bits - 1, DIGIT_BITS do
+        local holes = { digits = THREADS, tile = spec.tile, segment = spec.segment, shift = 32 + bit, from = from, to = to }
+        plan:kernel { name = "sort_count_" .. bit, grid = tiles, block = THREADS, shared = 4 * THREADS, body = COUNT(holes) }
+        plan:kernel {
+            name = "sort_move_" .. bit,
+            grid = tiles,
+            block = THREADS,
+            shared = 4 * (THREADS // 32 * THREADS + 32),
+            body = MOVE(holes),
+        }
+        from, to = to, from
+    end
+    return from
+end
