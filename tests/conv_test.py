@@ -1,34 +1,8 @@
-"""The convolution ops against NumPy, which shares nothing with their kernels or their references."""
-
-import itertools
+"""The convolution and its gradients against NumPy."""
 
 import numpy as np
 from harness import BF16, DEVICE, Case, load, main
-
-RNG = np.random.default_rng(7)
-LOW, HIGH = -(2**31), 2**31 - 1
-
-
-def scene(voxels, side=8, batches=2):
-    cells = RNG.choice(batches * side**3, voxels, replace=False)
-    coords = np.stack(np.unravel_index(cells, (batches, side, side, side)), axis=1)
-    return (coords - [0, 3, 3, 3]).astype(np.int32)
-
-
-def neighbors(coords, out_coords=None, kernel=(3, 3, 3), stride=(1, 1, 1), dilation=(1, 1, 1)):
-    def rows(array):
-        return [[0, *row][-4:] for row in array.tolist()]
-
-    index = {tuple(row): n for n, row in enumerate(rows(coords)) if row[0] >= 0}
-    taps = list(
-        itertools.product(*([(t - (k - 1) // 2) * d for t in range(k)] for k, d in zip(kernel, dilation, strict=True)))
-    )
-    found = [
-        index.get((batch, *(p * s + o for p, s, o in zip(point, stride, tap, strict=True))), -1)
-        for batch, *point in rows(coords if out_coords is None else out_coords)
-        for tap in taps
-    ]
-    return np.array(found, np.int32).reshape(-1, len(taps))
+from voxels import RNG, neighbors, random_map, scene, transpose
 
 
 def narrow(array, dtype):
@@ -43,10 +17,8 @@ def layer(dtype, n, m, ci, co, taps=27, bias=True):
     tensors = {
         "input": narrow(RNG.normal(size=(n, ci)), dtype),
         "weight": narrow(RNG.normal(size=(co, taps, ci)) / np.sqrt(taps * ci), dtype),
-        "neighbor": np.where(RNG.random((m, taps)) < 0.3, RNG.integers(0, max(n, 1), (m, taps)), -1).astype(np.int32),
+        "neighbor": random_map(n, m, taps),
     }
-    if n == 0:
-        tensors["neighbor"][:] = -1
     return {**tensors, "bias": narrow(RNG.normal(size=co), dtype)} if bias else tensors
 
 
@@ -55,47 +27,112 @@ def forward(tensors):
     return np.einsum("mvi,ovi->mo", rows, widen(tensors["weight"])) + widen(tensors.get("bias", np.zeros(1)))
 
 
-class Neighbors(Case):
-    def check(self, coords, out_coords=None, **geometry):
-        settings = " ".join(f"{name}={'x'.join(map(str, value))}" for name, value in geometry.items())
-        tensors = {"coords": coords} if out_coords is None else {"coords": coords, "out_coords": out_coords}
-        got = self.run_op(f"conv.neighbors {settings}", **tensors)["neighbor"]
-        np.testing.assert_array_equal(got, neighbors(coords, out_coords, **geometry), strict=True)
-
-    def test_sizes(self):
-        for voxels in 0, 1, 400:
-            self.check(scene(voxels))
-
-    def test_one_scene_with_a_lopsided_dilated_kernel(self):
-        self.check(scene(200, batches=1)[:, 1:], kernel=(3, 1, 4), dilation=(2, 1, 3))
-
-    def test_strided_with_outputs_of_another_width(self):
-        coords = scene(200, batches=1)
-        self.check(coords[:, 1:], np.unique(coords // 2, axis=0), kernel=(2, 2, 2), stride=(2, 2, 2))
-
-    def test_padding_has_no_neighbours_and_may_repeat(self):
-        coords = scene(300)
-        coords[::3] = -1
-        coords[1::9, 0] = -5
-        self.check(coords)
-
-    def test_coordinates_never_wrap(self):
-        edges = [LOW, LOW + 1, -1, 0, 65536, 1 << 21, HIGH - 1, HIGH]
-        coords = np.array([[HIGH, *point] for point in itertools.product(edges, repeat=3)], np.int32)
-        self.check(coords)
-        self.check(coords, coords, stride=(2, 2, 2))
-
-    def test_a_repeated_voxel_is_refused(self):
-        coords = scene(50)
-        coords[[31, 40]] = coords[7]
-        self.fails(2, "coords[31] repeats", *self.run_words("conv.neighbors", {"coords": coords}))
+def gradients(tensors, grad_output):
+    rows = np.pad(widen(tensors["input"]), ((0, 1), (0, 0)))
+    grad, grad_rows = widen(grad_output), np.zeros_like(rows)
+    np.add.at(grad_rows, tensors["neighbor"], np.einsum("mo,ovi->mvi", grad, widen(tensors["weight"])))
+    return {
+        "grad_input": grad_rows[:-1],
+        "grad_weight": np.einsum("mo,mvi->ovi", grad, rows[tensors["neighbor"]]),
+        "grad_bias": grad.sum(axis=0),
+    }
 
 
-class Forward(Case):
-    def check(self, tensors, tolerance, settings=""):
-        got, wanted = self.run_op(f"conv.forward {settings}", **tensors)["output"], forward(tensors)
-        self.assertEqual((got.dtype, got.shape), (tensors["input"].dtype, wanted.shape))
+class Layer(Case):
+    def assert_close(self, got, wanted, like, tolerance):
+        self.assertEqual((got.dtype, got.shape), (like.dtype, wanted.shape))
         self.assertLessEqual(np.linalg.norm(widen(got) - wanted), tolerance * np.linalg.norm(wanted))
+
+    def schedule(self, neighbor):
+        return self.run_op("conv.schedule", neighbor=neighbor)["schedule"]
+
+
+class Training(Layer):
+    def check(self, tensors, tolerance, settings="", scheduled=True, submanifold=False):
+        """All three passes of a layer."""
+        x, weight, neighbor = tensors["input"], tensors["weight"], tensors["neighbor"]
+        grad = narrow(RNG.normal(size=(len(neighbor), len(weight))), "bf16" if x.dtype == BF16 else x.dtype)
+        there = {"neighbor": neighbor}
+        back = dict(there) if submanifold else {"transposed": transpose(neighbor, len(x))}
+        for maps in (there, back) if scheduled else ():
+            maps["schedule"] = self.schedule(*maps.values())
+        got = {
+            **self.run_op(f"conv.forward {settings}", **{**tensors, **there}),
+            **self.run_op(f"conv.backward_input {settings}", grad_output=grad, weight=weight, **back),
+            **self.run_op(f"conv.backward_weight {settings} --want grad_bias", grad_output=grad, input=x, **there),
+        }
+        for name, wanted in {"output": forward(tensors), **gradients(tensors, grad)}.items():
+            with self.subTest(name):
+                self.assert_close(got[name], wanted, x, tolerance)
+
+    def test_dtypes(self):
+        self.check(layer("f2", 350, 331, 64, 72), 3e-4)
+        self.check(layer("bf16", 150, 131, 24, 16), 2.5e-3, scheduled=False)
+        self.check(layer("f4", 150, 131, 16, 24), 5e-4, "tf32=true")
+        self.check(layer("f4", 150, 131, 16, 24), 1e-6)
+
+    def test_few_channels_with_split_k(self):
+        split = "" if DEVICE == "cpu" else "config=split_k=2"
+        for ci, co in (1, 3), (3, 4), (4, 8), (8, 18), (18, 1):
+            with self.subTest(ci=ci, co=co):
+                self.check(layer("f2", 600, 580, ci, co, taps=125), 5e-4, split, scheduled=ci % 3 > 0)
+
+    def test_no_inputs_no_outputs_and_one_voxel(self):
+        for n, m in (0, 0), (0, 5), (5, 0), (1, 1):
+            self.check(layer("f4", n, m, 16, 24), 1e-6)
+
+    def test_a_dilated_non_cubic_submanifold_needs_no_transpose(self):
+        neighbor = neighbors(scene(400), kernel=(3, 1, 5), dilation=(2, 1, 1))
+        self.check({**layer("f2", 400, 400, 16, 8, taps=15), "neighbor": neighbor}, 3e-4, submanifold=True)
+
+    def test_strided_and_then_transposed(self):
+        fine = scene(400)
+        coarse = self.run_op("conv.downsample", coords=fine)["out_coords"]
+        down = self.run_op("conv.neighbors kernel=2 stride=2", coords=fine, out_coords=coarse)["neighbor"]
+        up = self.run_op("conv.transpose_map N=400", neighbor=down)["transposed"]
+        np.testing.assert_array_equal((up >= 0).sum(axis=1), 1)
+        for neighbor in down, up:
+            self.check({**layer("f2", 400, 400, 8, 8, taps=8), "neighbor": neighbor}, 3e-4)
+
+    def test_rubbish_in_padding_rows_reaches_no_weight(self):
+        tensors = layer("f4", 150, 131, 16, 24)
+        x, neighbor, grad = tensors["input"], tensors["neighbor"], RNG.normal(size=(131, 24)).astype("f4")
+        neighbor[0], neighbor[neighbor == 0] = -1, -1
+        wanted = gradients(tensors, grad)["grad_weight"]
+        x[0] = grad[0] = np.nan
+        for maps in {"neighbor": neighbor}, {"neighbor": neighbor, "schedule": self.schedule(neighbor)}:
+            got = self.run_op("conv.backward_weight", grad_output=grad, input=x, **maps)["grad_weight"]
+            self.assert_close(got, wanted, x, 1e-6)
+
+    def test_backward_input_refuses_a_map_that_is_not_its_own_transpose(self):
+        tensors = layer("f4", 20, 20, 8, 8)
+        given = {"grad_output": tensors["input"], "weight": tensors["weight"]}
+        neighbor = tensors["neighbor"]
+        for message, more in (
+            ("has no link back", {"neighbor": neighbor}),
+            ("not both", {"neighbor": neighbor, "transposed": neighbor}),
+            ("neighbor is missing", {}),
+            ("odd number of taps", {"neighbor": neighbor[:, :8], "weight": tensors["weight"][:, :8]}),
+        ):
+            self.fails(2, message, *self.run_words("conv.backward_input", {**given, **more}))
+
+    def test_a_schedule_of_another_map_is_refused(self):
+        tensors = layer("f4", 20, 20, 8, 8)
+        other = tensors["neighbor"].copy()
+        other[3, 5] = 0 if other[3, 5] else 1
+        for message, schedule in (
+            (f"neighbor[3,5] = {tensors['neighbor'][3, 5]} is not in the schedule", self.schedule(other)),
+            ("whose shape is not that of neighbor", self.schedule(other[:19])),
+            ("is not the start of a schedule", np.zeros_like(self.schedule(other))),
+            ("schedule has shape", self.schedule(other[:, :8])),
+        ):
+            self.fails(2, message, *self.run_words("conv.forward", {**tensors, "schedule": schedule}))
+
+
+class Forward(Layer):
+    def check(self, tensors, tolerance, settings=""):
+        got = self.run_op(f"conv.forward {settings}", **tensors)["output"]
+        self.assert_close(got, forward(tensors), tensors["input"], tolerance)
 
     def test_dtypes(self):
         self.check(layer("f2", 150, 131, 32, 40), 3e-4)

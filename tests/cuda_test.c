@@ -1,7 +1,5 @@
 /* Living beside the caller's own CUDA code: contexts, streams and graph capture. Needs a GPU. */
-#include "tests/support.h"
-
-#include "runtime/driver.h"
+#include "tests/capture.h"
 
 #include <dlfcn.h>
 #include <pthread.h>
@@ -51,39 +49,18 @@ static void it_works_in_the_callers_context(void **state) {
     assert_ok(CU(CtxPopCurrent, &popped));
 }
 
-struct capture {
-    CUcontext primary;
-    CUstream stream;
-};
-
-static struct capture begin_capture(void) {
-    struct capture capture;
-    assert_ok(CU(DevicePrimaryCtxRetain, &capture.primary, 0));
-    assert_ok(CU(CtxPushCurrent, capture.primary));
-    assert_ok(CU(StreamCreate, &capture.stream, CU_STREAM_NON_BLOCKING));
-    assert_ok(CU(StreamBeginCapture, capture.stream, CU_STREAM_CAPTURE_MODE_GLOBAL));
-    return capture;
-}
-
 static void end_capture_and_replay(struct capture capture) {
-    CUgraph graph = NULL;
-    CUgraphExec replay = NULL;
-    assert_ok(CU(StreamEndCapture, capture.stream, &graph));
-    assert_ok(CU(GraphInstantiateWithFlags, &replay, graph, 0));
-    assert_ok(CU(GraphLaunch, replay, capture.stream));
-    assert_ok(CU(StreamSynchronize, capture.stream));
-    assert_ok(CU(GraphExecDestroy, replay));
-    assert_ok(CU(GraphDestroy, graph));
-    assert_ok(CU(StreamDestroy, capture.stream));
-    assert_ok(CU(CtxPopCurrent, &capture.primary));
-    assert_ok(CU(DevicePrimaryCtxRelease, 0));
+    end_capture(&capture);
+    replay(&capture);
+    drop_capture(&capture);
 }
 
 static void a_launch_and_a_miss_can_be_captured(void **state) {
     kiln_context *kiln = open_context((kiln_options){.validate = 1});
     struct conv planned = make_conv(kiln, 500), missed = make_conv(kiln, 5000),
                 split = make_conv(kiln, 50);
-    kiln_plan *plan = make_plan(kiln, "conv.forward config=split_k=1", planned.args, CONV_ARGS);
+    kiln_plan *plan =
+        make_plan(kiln, "conv.forward config=engine=mma,split_k=1", planned.args, CONV_ARGS);
 
     struct capture capture = begin_capture();
     assert_ok(kiln_launch(plan, planned.args, CONV_ARGS, NULL, 0, capture.stream));

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -74,6 +75,13 @@ class Case(unittest.TestCase):
 
     def report(self, *words, **options):
         return json.loads(self.kiln(*words, "--json", **options).stdout)
+
+    def arch(self):
+        return int(re.search(r"\bsm_(\d+)", self.kiln("doctor").stdout)[1]) if DEVICE == "cuda" else 90
+
+    def need_hopper(self):
+        if self.arch() != 90:
+            self.skipTest("it takes sm_90")
 
     def fails(self, status, message, *words, **env):
         before = set(self.folder.iterdir())

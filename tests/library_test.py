@@ -40,7 +40,14 @@ class Library(Case):
 
     def test_the_example(self):
         said = output(BUILD / "sparse_conv", "sim", "4", env={**os.environ, "KILN_DB": self.database})
-        self.assertRegex(said, r"sim: default tile_m=.*\ncpu: reference .*\n\d+ voxels, .*: correct")
+        self.assertRegex(said, r"sim: default engine=.*\ncpu: reference .*\n\d+ voxels, .*: correct")
+
+    def test_the_u_net_trains(self):
+        said = output(BUILD / "sparse_unet", "sim", "3", env={**os.environ, "KILN_DB": self.database})
+        losses = [float(loss) for loss in re.findall(r"loss (\S+)", said)]
+        self.assertGreater(len(losses), 1)
+        self.assertEqual(losses, sorted(set(losses), reverse=True))
+        self.assertIn("gradients: correct", said)
 
 
 main()

@@ -1,24 +1,27 @@
 """Replays what each primitive did on an H100. A misread manual would fool both kernel and simulator.
 
-To record again, on a GPU of sm_90 or later:
-    kiln run test.primitives --ops tests/ops --mode nearest --out tests/data/primitives.safetensors
+To record again, on a GPU of sm_90, for NAME in primitives and hopper:
+    kiln run test.NAME --ops tests/ops --mode nearest --out tests/data/NAME.safetensors
 """
-
-import re
 
 import numpy as np
 from harness import DEVICE, TESTS, Case, load, main
 
 
 class Primitives(Case):
-    def test_results_match_the_recording_to_the_bit(self):
-        self.kiln("run", "test.primitives", "--mode", "nearest", "--device", DEVICE, "--out", self.out)
-        got, recorded = load(self.out), load(TESTS / "data/primitives.safetensors")
+    def replay(self, name, but=()):
+        self.kiln("run", f"test.{name}", "--mode", "nearest", "--device", DEVICE, "--out", self.out)
+        got, recorded = load(self.out), load(TESTS / f"data/{name}.safetensors")
         self.assertEqual(got.keys(), recorded.keys())
-        if DEVICE == "cuda" and re.search(r"\bsm_8\d\b", self.kiln("doctor").stdout):
-            del recorded["round_tf32_result"]  # before sm_90, ties go away from zero
-        for name, bits in recorded.items():
-            np.testing.assert_array_equal(got[name], bits, name)
+        for probe in recorded.keys() - but:
+            np.testing.assert_array_equal(got[probe], recorded[probe], probe)
+
+    def test_those_of_every_card(self):
+        self.replay("primitives", but={"round_tf32_result"} if self.arch() < 90 else ())  # where ties go away from 0
+
+    def test_those_of_hopper(self):
+        self.need_hopper()
+        self.replay("hopper")
 
 
 main()

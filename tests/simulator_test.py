@@ -13,6 +13,8 @@ REASONS = {
     "beyond_shared": "store at byte 256, outside the 256 bytes of shared memory",
     "deadlock": "deadlock in warp_shuffle",
     "split_warp": "its warp is split between",
+    "no_phase_wait": "not finite",
+    "lost_arrival": "deadlock in Barrier::wait",
 }
 
 

@@ -74,7 +74,7 @@ class Source(Case):
         return self.report("emit", *words, "--lines", **env)["source"]
 
     def test_it_depends_on_no_run_path_size_or_split(self):
-        config = "tile_m=64,tile_n=32,tile_k=32,warps=4,stages=3,split_k="
+        config = "engine=mma,tile_m=64,tile_n=32,tile_k=32,warps=4,stages=3,split_k="
         sources = {self.source("conv.forward", f"N={n}", "--config", config + k) for n, k in ((1, "1"), (10**9, "4"))}
         self.assertEqual(len(sources), 1)
         shutil.copytree(TESTS / "ops", self.folder / "elsewhere")
@@ -88,15 +88,35 @@ class Source(Case):
         self.assertIn("// 12abz", self.source("mine.op", "--ops", "ops"))
 
     def test_it_is_a_pipelined_tensor_core_kernel_with_no_header(self):
-        source = self.kiln("emit", "conv.forward").stdout
-        for instruction in "cp.async.cg", "ldmatrix", "mma.sync.aligned.m16n8k16":
-            self.assertIn(instruction, source)
-        self.assertIsNone(re.search(r"#include|#line|\$\{", source))
+        wanted = {
+            "mma": ("ldmatrix", "mma.sync.aligned.m16n8k16"),
+            "wgmma": ("wgmma.mma_async", "mbarrier.try_wait", "cp.async.bulk"),
+        }
+        for engine, instructions in wanted.items():
+            source = self.kiln("emit", "conv.forward", "--config", f"engine={engine}").stdout
+            for instruction in "cp.async.cg", *instructions:
+                self.assertIn(instruction, source)
+            self.assertIsNone(re.search(r"#include|#line|\$\{", source))
+
+    def test_an_ops_own_name_hides_a_primitives(self):
+        self.write("ops/mine/op.lua", OP % ("plan:include 'struct Barrier { int own; };'", "y[0] = Barrier{2}.own;"))
+        self.kiln("compile", "mine.op", "--ops", "ops")
 
     def test_defaults_compile_for_each_architecture_within_its_limits(self):
-        problems = "Ci=128 with=bias", "dtype=bf16 Ci=3 Co=32 V=125", "dtype=f32 tf32=true", "dtype=f32 N=100"
+        problems = [
+            "conv.neighbors",
+            "conv.downsample",
+            "conv.transpose_map",
+            "conv.schedule",
+            "conv.forward Ci=128 with=bias,schedule",
+            "conv.forward dtype=bf16 Ci=3 Co=32 V=125",
+            "conv.forward dtype=f32 N=100",
+            "conv.backward_input dtype=f32 tf32=true with=schedule",
+            "conv.backward_weight Ci=256 with=schedule,grad_bias",
+            "conv.backward_weight dtype=f32 tf32=true Ci=3 Co=32 V=125",
+        ]
         for arch, kib in SHARED_LIMITS.items():
-            for problem in ["conv.neighbors", *(f"conv.forward {settings}" for settings in problems)]:
+            for problem in problems:
                 for kernel in self.report("compile", problem, "--arch", arch)["kernels"]:
                     self.assertLessEqual(kernel["shared_bytes"], kib * 1024)
                     self.assertLessEqual(kernel["spill_bytes"] or 0, 64, (arch, problem))

@@ -7,7 +7,7 @@ local expr = require "lib.expr"
 local KERNEL = cuda [[
     enum { wrong, one_wrong, unwritten, overrun, underrun, workspace_overrun, only_when_large, hole_when_large,
            stale_workspace, no_barrier, no_wait, early_refill, unset_shared, misaligned, beyond_shared,
-           deadlock, split_warp, none };
+           deadlock, split_warp, no_phase_wait, lost_arrival, none };
     constexpr int fault = ${fault};
     const i64 i = i64(blockIdx.x) * 64 + threadIdx.x, mirrored = i ^ 63;
     f32* const staged = (f32*)shared_memory();
@@ -23,6 +23,16 @@ local KERNEL = cuda [[
     if (fault == deadlock) threadIdx.x == 5 ? sync_block() : void(warp_shuffle(0, 0));
     if (fault == split_warp && threadIdx.x % 2) warp_shuffle(0, 0);
     if (fault == split_warp && threadIdx.x % 2 == 0) { u32 words[4]; load_matrices(words, staged); }
+    if (fault == no_phase_wait || fault == lost_arrival) {
+        Barrier& barrier = *(Barrier*)(staged + 62);
+        sync_block();
+        if (threadIdx.x == 0) barrier.init(fault == lost_arrival ? 65 : 64);
+        sync_block();
+        if (threadIdx.x == 0) barrier.copy_bulk(staged, x, 16);
+        barrier.arrive();
+        if (fault != no_phase_wait) barrier.wait(0);
+        value += staged[0] - x[0];
+    }
     if (i >= N) return;
 
     if (fault == wrong) value *= 1.001f;
@@ -41,6 +51,7 @@ local ANYWHERE = {
 }
 local SIMULATED = {
     "no_barrier", "no_wait", "early_refill", "unset_shared", "misaligned", "beyond_shared", "deadlock", "split_warp",
+    "no_phase_wait", "lost_arrival",
 }
 
 local faults, simulated = {}, {}

@@ -18,6 +18,21 @@ local PROBES = {
         ]],
     },
     {
+        "load_matrices_transposed", 4, cuda [[
+            for (int i = 0; i < 8; i++) ((u32*)shared_memory())[8 * lane + i] = noise(i);
+            sync_block();
+            u32 words[4];
+            load_matrices_transposed(words, shared_memory() + noise(9) % 64 * 16);
+            for (int i = 0; i < 4; i++) out[i] = words[i];
+        ]],
+    },
+    {
+        "votes", 6, cuda [[
+            out[0] = warp_ballot(noise(0) % 3), out[1] = warp_match(noise(1) % 7), out[2] = warp_sum(noise(2));
+            out[3] = lanes_before(noise(3)), out[4] = count_bits(noise(4)), out[5] = lowest_bit(lane ? noise(5) << lane : 0);
+        ]],
+    },
+    {
         "copy_async", 8, cuda [[
             u32* const mine = (u32*)shared_memory() + 8 * lane;
             for (int i = 0; i < 8; i++) out[i] = noise(i), mine[i] = 7;
