@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 
-DTYPES = {torch.int32: 7, torch.float16: 10, torch.bfloat16: 11, torch.float32: 12}
+DTYPES = {torch.uint8: 2, torch.int32: 7, torch.float16: 10, torch.bfloat16: 11, torch.float32: 12}
 Extents = ctypes.c_int64 * 8
 
 
@@ -42,6 +42,13 @@ class Kiln:
     def check(self, status: int) -> None:
         if status:
             raise RuntimeError(self.c.kiln_last_error().decode())
+
+    def new_output(self, problem: str, name: str, **inputs: torch.Tensor) -> torch.Tensor:
+        args, count = pack({**inputs, name: torch.empty(0)})
+        self.check(self.c.kiln_infer(self.context, problem.encode(), args, count))
+        found = args[len(inputs)]
+        dtype = next(dtype for dtype, number in DTYPES.items() if number == found.dtype)
+        return torch.empty(found.shape[: found.rank], dtype=dtype, device="cuda")
 
     def run(self, problem: str, **tensors: torch.Tensor) -> None:
         self.check(self.c.kiln_run(self.context, problem.encode(), *pack(tensors), stream()))

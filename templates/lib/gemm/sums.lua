@@ -24,9 +24,9 @@ return cuda [[
             #pragma unroll
             for (u32 r = 0; r < 2 * down; r++) places[r] = place(lane / 4 + 8 * r);
             #pragma unroll
-            for (u32 r = 0; r < 2 * down; r++) {
+            for (u32 j = 0; j < across; j += run / 2) {
                 #pragma unroll
-                for (u32 j = 0; j < across; j += run / 2) {
+                for (u32 r = 0; r < 2 * down; r++) {
                     f32 values[run];
                     #pragma unroll
                     for (u32 i = 0; i < run; i++) values[i] = sums[r / 2][j + i / 2][r % 2 * 2 + i % 2];

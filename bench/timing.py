@@ -1,0 +1,38 @@
+"""How the benchmarks time GPU work."""
+
+import statistics
+import time
+from collections.abc import Callable, Mapping
+
+import torch
+
+Work = Callable[[], object]
+
+
+def cold_medians(contenders: Mapping[str, Work], rounds: int = 5, samples: int = 10) -> dict[str, float]:
+    """Microseconds by CUDA events, in interleaved rounds.
+
+    Overwriting a large buffer before each sample empties L2, and lasts long enough to hide the
+    host's time to launch.
+    """
+    flush = torch.empty(1 << 30, dtype=torch.uint8, device="cuda")
+    times: dict[str, list[float]] = {name: [] for name in contenders}
+    for _ in range(rounds):
+        for name, work in contenders.items():
+            for _ in range(samples):
+                start, stop = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+                flush.zero_()
+                start.record()
+                work()
+                stop.record()
+                stop.synchronize()
+                times[name].append(1e3 * start.elapsed_time(stop))
+    return {name: statistics.median(taken) for name, taken in times.items()}
+
+
+def seconds(work: Work) -> float:
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    work()
+    torch.cuda.synchronize()
+    return time.perf_counter() - start
