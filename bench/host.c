@@ -1,5 +1,5 @@
 /* What Kiln costs the host: a first call with an empty database, and each warm launch beyond its
- * bare cuLaunchKernel calls. It reaches into the driver table to learn what those calls are. */
+ * bare cuLaunchKernelEx calls. It reaches into the driver table to learn what those calls are. */
 #include "base/system.h"
 #include "runtime/driver.h"
 #include "runtime/plan.h"
@@ -42,22 +42,23 @@ static void upload_noise(kiln_context *kiln, kiln_tensor *tensor) {
 
 static struct recorded {
     CUfunction function;
-    unsigned blocks, threads, shared;
+    CUlaunchConfig config;
+    CUlaunchAttribute attributes[2];
     uint64_t values[KILN_MAX_PARAMETERS];
     void *arguments[KILN_MAX_PARAMETERS];
 } recorded[MAX_KERNELS];
 static int recorded_count;
 static const struct program *recording;
 
-static CUresult record(CUfunction function, unsigned gx, unsigned gy, unsigned gz, unsigned bx,
-                       unsigned by, unsigned bz, unsigned shared, CUstream stream, void **arguments,
+static CUresult record(const CUlaunchConfig *config, CUfunction function, void **arguments,
                        void **extra) {
     if (!recording) return CUDA_SUCCESS;
     const struct step *step = recording->steps;
     while (step->kernel != function) step++;
     struct recorded *launch = &recorded[recorded_count++];
-    *launch =
-        (struct recorded){.function = function, .blocks = gx, .threads = bx, .shared = shared};
+    *launch = (struct recorded){.function = function, .config = *config};
+    launch->config.attrs =
+        memcpy(launch->attributes, config->attrs, config->numAttrs * sizeof *config->attrs);
     for (int i = 0; i < step->parameter_count; i++)
         launch->arguments[i] = memcpy(&launch->values[i], arguments[i], sizeof(uint64_t));
     return CUDA_SUCCESS;
@@ -74,8 +75,7 @@ struct call {
 
 static void bare(const struct call *call) {
     for (struct recorded *r = recorded; r < recorded + recorded_count; r++)
-        must(CU(LaunchKernel, r->function, r->blocks, 1, 1, r->threads, 1, 1, r->shared,
-                call->stream, r->arguments, NULL));
+        must(CU(LaunchKernelEx, &r->config, r->function, r->arguments, NULL));
 }
 
 static void launch(const struct call *call) {
@@ -83,10 +83,10 @@ static void launch(const struct call *call) {
 }
 
 static void launch_into_nothing(const struct call *call) {
-    PFN_cuLaunchKernel_v4000 real = kiln_driver.LaunchKernel;
-    kiln_driver.LaunchKernel = record;
+    PFN_cuLaunchKernelEx_v11060 real = kiln_driver.LaunchKernelEx;
+    kiln_driver.LaunchKernelEx = record;
     launch(call);
-    kiln_driver.LaunchKernel = real;
+    kiln_driver.LaunchKernelEx = real;
 }
 
 static void run(const struct call *call) {
@@ -98,7 +98,7 @@ static void time_launches(struct call *call) {
     static const struct {
         const char *name;
         void (*once)(const struct call *);
-    } ways[] = {{"bare cuLaunchKernel", bare},
+    } ways[] = {{"bare cuLaunchKernelEx", bare},
                 {"kiln_launch", launch},
                 {"kiln_launch, driver stubbed out", launch_into_nothing},
                 {"kiln_run", run}};

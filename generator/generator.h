@@ -56,7 +56,7 @@ struct slot {
     kiln_dtype dtype;
     int rank;
     struct axis axes[KILN_MAX_RANK];
-    int strides;    /* the first variable of its outer strides, or -1 if it must be packed */
+    int strides; /* the first variable of its outer strides, or -1 if it must be packed */
     int least_align;
     int best_align; /* the alignment, in bytes, beyond which the op gains nothing */
     bool may_alias; /* it may be the very same memory as another tensor */
@@ -132,6 +132,7 @@ struct step {
 
     const char *name;
     const struct expr *grid[3], *block[3], *cluster[3], *shared; /* an empty grid skips the step */
+    bool early; /* it may start before the kernel of the step before has ended */
     struct parameter *parameters;
     int parameter_count;
     void *kernel; /* the device's handle, once the runtime has loaded the program */

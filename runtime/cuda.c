@@ -95,15 +95,17 @@ static kiln_status cuda_encode(const struct tiling *tiling, struct descriptor *d
 
 static kiln_status cuda_launch(const struct launch *launch, kiln_stream stream) {
     const unsigned *grid = launch->grid, *block = launch->block, *cluster = launch->cluster;
-    if (cluster[0] * cluster[1] * cluster[2] == 1)
-        return kiln_driver_check(
-            kiln_driver.LaunchKernel(launch->kernel, grid[0], grid[1], grid[2], block[0], block[1],
-                                     block[2], launch->shared, stream, launch->arguments, NULL),
-            launch->name);
-    CUlaunchAttribute attribute = {.id = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION,
-                                   .value.clusterDim = {cluster[0], cluster[1], cluster[2]}};
+    CUlaunchAttribute attributes[2];
     CUlaunchConfig config = {grid[0],  grid[1],        grid[2], block[0],   block[1],
-                             block[2], launch->shared, stream,  &attribute, 1};
+                             block[2], launch->shared, stream,  attributes, 0};
+    if (cluster[0] * cluster[1] * cluster[2] > 1)
+        attributes[config.numAttrs++] =
+            (CUlaunchAttribute){.id = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION,
+                                .value.clusterDim = {cluster[0], cluster[1], cluster[2]}};
+    if (launch->early && kiln_driver.version >= 12030) /* from which graphs can capture it */
+        attributes[config.numAttrs++] =
+            (CUlaunchAttribute){.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
+                                .value.programmaticStreamSerializationAllowed = 1};
     return kiln_driver_check(
         kiln_driver.LaunchKernelEx(&config, launch->kernel, launch->arguments, NULL), launch->name);
 }

@@ -33,6 +33,7 @@ static void load(void) {
     KILN_DRIVER_FUNCTIONS(X)
 #undef X
     CUresult result = whole ? kiln_driver.Init(0) : CUDA_SUCCESS;
+    if (whole && !result) result = kiln_driver.DriverGetVersion(&kiln_driver.version);
     if (!whole)
         snprintf(trouble, sizeof trouble, "the NVIDIA driver is older than CUDA 12 (version 525)");
     else if (result != CUDA_SUCCESS)

@@ -14,9 +14,9 @@
     X(Init, 2000) X(GetErrorString, 6000) X(DriverGetVersion, 2020) X(DeviceGetCount, 2000)        \
     X(DeviceGetName, 2000) X(DeviceGetAttribute, 2000) X(DevicePrimaryCtxRetain, 7000)             \
     X(DevicePrimaryCtxRelease, 11000) X(CtxGetCurrent, 4000) X(CtxGetDevice, 2000)                 \
-    X(CtxGetId, 12000) X(CtxPushCurrent, 4000) X(CtxPopCurrent, 4000)      \
+    X(CtxGetId, 12000) X(CtxPushCurrent, 4000) X(CtxPopCurrent, 4000)                           \
     X(ModuleLoadData, 2000) X(ModuleUnload, 2000) X(ModuleGetFunction, 2000)                       \
-    X(FuncGetAttribute, 2020) X(FuncSetAttribute, 9000) X(LaunchKernel, 4000)                      \
+    X(FuncGetAttribute, 2020) X(FuncSetAttribute, 9000)                                            \
     X(LaunchKernelEx, 11060) X(TensorMapEncodeTiled, 12000) X(MemAlloc, 3020) X(MemFree, 3020)     \
     X(MemPoolCreate, 11020) X(MemPoolDestroy, 11020) X(MemPoolSetAttribute, 11020)                 \
     X(MemAllocFromPoolAsync, 11020) X(MemFreeAsync, 11020) X(MemcpyAsync, 4000)                    \
@@ -32,6 +32,7 @@ struct driver {
 #define X(name, version) PFN_cu##name##_v##version name;
     KILN_DRIVER_FUNCTIONS(X)
 #undef X
+    int version; /* of CUDA, as 12030 for 12.3 */
 };
 
 /* Filled in once, by the first kiln_driver_load. */

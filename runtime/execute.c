@@ -2,11 +2,12 @@
 
 #include <inttypes.h>
 
-/* Evaluates expressions for one step, and remembers whether any of them failed. */
+/* Evaluates expressions for the steps, and remembers whether any of them failed. */
 struct evaluator {
     const struct frame *frame;
     char *workspace;
     bool fault;
+    bool after_kernel; /* the last work in the stream is a kernel of this program */
 };
 
 static int64_t evaluate(struct evaluator *e, const struct expr *expr) {
@@ -88,7 +89,10 @@ static kiln_status run_kernel(const struct device *device, const struct step *st
     } values[KILN_MAX_PARAMETERS];
     void *arguments[KILN_MAX_PARAMETERS];
     struct descriptor descriptors[KILN_MAX_TENSOR_MAPS], *descriptor = descriptors;
-    struct launch launch = {.name = step->name, .kernel = step->kernel, .arguments = arguments};
+    struct launch launch = {.name = step->name,
+                            .kernel = step->kernel,
+                            .early = step->early && e->after_kernel,
+                            .arguments = arguments};
 
     if (evaluate(e, step->grid[0]) == 0 && !e->fault) return KILN_OK;
     KILN_TRY(shape_launch(device, step, e, &launch));
@@ -105,6 +109,7 @@ static kiln_status run_kernel(const struct device *device, const struct step *st
             values[i].bits = evaluate(e, parameter->value);
         }
     }
+    e->after_kernel = true;
     return e->fault ? overflowed(step->name) : device->ops->launch(&launch, stream);
 }
 
@@ -112,13 +117,14 @@ static kiln_status run_fill(const struct device *device, const struct step *step
                             struct evaluator *e, kiln_stream stream) {
     void *memory = locate(e, &step->address);
     size_t bytes = evaluate_size(e, step->bytes);
+    e->after_kernel = false;
     if (e->fault) return overflowed("a fill");
     return bytes ? device->ops->fill(memory, step->byte, bytes, stream) : KILN_OK;
 }
 
 kiln_status kiln_execute(const struct device *device, const struct program *program,
                          const struct frame *frame, void *workspace, kiln_stream stream) {
-    struct evaluator e = {frame, workspace, false};
+    struct evaluator e = {.frame = frame, .workspace = workspace};
     for (int i = 0; i < program->step_count; i++) {
         const struct step *step = &program->steps[i];
         KILN_TRY((step->kind == STEP_LAUNCH ? run_kernel : run_fill)(device, step, &e, stream));

@@ -120,7 +120,10 @@ class Training(Layer):
         tensors = layer("f4", 20, 20, 8, 8)
         other = tensors["neighbor"].copy()
         other[3, 5] = 0 if other[3, 5] else 1
+        damaged = self.schedule(tensors["neighbor"]).copy()
+        damaged[-4] ^= 1
         for message, schedule in (
+            ("whose pairs the schedule has wrong", damaged),
             (f"neighbor[3,5] = {tensors['neighbor'][3, 5]} is not in the schedule", self.schedule(other)),
             ("whose shape is not that of neighbor", self.schedule(other[:19])),
             ("is not the start of a schedule", np.zeros_like(self.schedule(other))),

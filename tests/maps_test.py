@@ -117,7 +117,7 @@ class Schedule(Case):
                 self.check(random_map(500, rows, taps))
 
     def test_like_rows_come_together_in_each_segment(self):
-        rows = np.arange(2**17 + 1024, dtype=np.int32)
+        rows = np.arange(2**18 + 1024, dtype=np.int32)
         used = self.check(np.where(rows[:, None] % 4 == np.arange(3), rows[:, None], -1).astype(np.int32))
         self.assertEqual((used.max(), used.sum()), (1, len(used) * 3 // 4))
 

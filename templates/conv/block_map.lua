@@ -35,6 +35,15 @@ local PLAIN = cuda [[
             copy_window<rows, threads>(into, map, map_rows, window, *this);
         }
 
+        // Reads the entries of an even row and the next straight from global memory.
+        struct TwoRows {
+            const i32 *even, *odd;
+            __device__ __forceinline__ Vector<u32, 2> at(u32 v) const { return {u32(even[v]), u32(odd[v])}; }
+        };
+        __device__ __forceinline__ TwoRows two_rows(u32 row) const {
+            return {map + u64(min(first + row, map_rows - 1)) * V, map + u64(min(first + row + 1, map_rows - 1)) * V};
+        }
+
         // The row of the map, which may be past its last.
         __device__ __forceinline__ u32 operator()(u32 row) const { return first + row; }
     };
@@ -65,6 +74,13 @@ local SCHEDULED = cuda [[
             for (u32 tap = threadIdx.x % threads / (rows / 4); tap < window_taps; tap += threads / (rows / 4))
                 if (wanted >> tap & 1) copy_async<16>(&into[tap * pitch + row], from + tap * Schedule::group, true);
         }
+
+        // Reads the entries of an even row and the next straight from global memory.
+        struct TwoRows {
+            const Vector<u32, 2>* both;
+            __device__ __forceinline__ Vector<u32, 2> at(u32 v) const { return both[u64(v) * (Schedule::group / 2)]; }
+        };
+        __device__ __forceinline__ TwoRows two_rows(u32 row) const { return {(Vector<u32, 2>*)&schedule.entry(first + row, 0)}; }
 
         // The row of the map, which may be past its last.
         __device__ __forceinline__ u32 operator()(u32 row) const { return schedule.order[first + row]; }

@@ -5,8 +5,8 @@ local block_map = require "conv.block_map"
 local cuda = require "lib.template"
 local expr = require "lib.expr"
 local layer = require "conv.layer"
-local stage_weights = require "conv.weights"
 local warp = require "lib.gemm.warp"
+local weights = require "conv.weights"
 
 local KERNEL = cuda [[
     constexpr u32 tile_m = ${c.tile_m}, tile_n = ${c.tile_n}, tile_k = ${c.tile_k}, stages = ${c.stages};
@@ -14,7 +14,7 @@ local KERNEL = cuda [[
     constexpr u32 depth = ${g.depth}, columns = ${g.columns};
     constexpr u32 row_bytes = tile_k * sizeof(dtype), stage_bytes = (tile_m + tile_n) * row_bytes;
     using Map = BlockMap<tile_m>;
-    using Sums = WarpTile<warp_m, warp_n, row_bytes, ${run}>;
+    using Sums = WarpTile<warp_m, warp_n, row_bytes, 16 / sizeof(dtype)>;
     using SourceLoader = TileLoader<tile_m, row_bytes, threads, ${s.source_piece}>;
     using WeightLoader = TileLoader<tile_n, row_bytes, threads, ${s.weight_piece}, Sums>;
     static_assert(depth * sizeof(dtype) % ${s.source_piece} == 0, "a piece lies within one tap");
@@ -34,15 +34,17 @@ local KERNEL = cuda [[
     const u32 warp_column = threadIdx.x / 32 % (tile_n / warp_n) * warp_n;
     const u32 sources = ${g.sources}, source_pitch = ${g.source}_stride0 * sizeof(dtype);
 
+    let_next_start();
     Sums sums;
     for (u32 window = 0; window < windows; window++) {
         const u32 taps = map.taps(window);
         map.copy<threads>(entries, window, taps);
         copy_commit();
-        if (has_schedule && threadIdx.x < 32) {
+        if (has_schedule && threadIdx.x < 32) {  // the used taps in order, and then zeros
             const bool used = taps >> threadIdx.x & 1;
             tap_list[used ? lanes_before(taps) : 31 - lanes_before(~taps)] = used ? threadIdx.x : 0;
         }
+        ${await_weights}
         copy_wait<0>();
         sync_block();
         auto tap_at = [&](u32 k) -> u32 {
@@ -96,7 +98,7 @@ return {
         local source = p.tensors[g.source]
         local row_bytes = c.tile_k * source.size
         return {
-            threads = 32 * c.warps, warp_m = warp_m, warp_n = warp_n, row_bytes = row_bytes,
+            threads = 32 * c.warps, warp_m = warp_m, warp_n = warp_n,
             source_piece = source.align, weight_piece = g.turned and source.best_align or p.tensors.weight.align,
             shared = c.stages * (c.tile_m + c.tile_n) * row_bytes + block_map.bytes(c.tile_m, p.V, p.has.schedule) + 32,
             registers = warp.registers(layer.unit(p), warp_m, warp_n) + LOADER_REGISTERS,
@@ -104,7 +106,7 @@ return {
     end,
 
     -- The constants come from a fit to timings on an H100.
-    wave = function(p, c, g, s, taps)
+    cycles = function(p, c, g, s, taps)
         local unit = layer.unit(p)
         local exact = unit == "f32"
 
@@ -115,11 +117,11 @@ return {
         local busy = block.overlapped(2 * c.tile_m * c.tile_n * c.tile_k / rate, (reads + copies) * s.row_bytes / 128)
 
         local tiles = math.ceil(taps * p[g.depth] / c.tile_k)
-        return function(blocks)
+        return block.makespan(p.target, s.grid, s.resident, function(blocks)
             local warps = blocks * c.warps -- too few leave schedulers idle and latency bare
             local tile = block.overlapped(blocks * busy * math.max(1, 4 / warps) * (1 + 1 / warps), 970 / (c.stages - 1))
             return tiles * tile + 7000 + 0.14 * blocks * c.tile_m * c.tile_n
-        end
+        end)
     end,
 
     body = function(plan, _, holes)
@@ -127,12 +129,8 @@ return {
         warp.include(plan, layer.unit(p), "along")
         plan:include(require "lib.gemm.pipeline")
         holes.weight = g.turned and "staged_weight" or "weight"
-        if g.turned then
-            stage_weights(plan, g, {
-                columns = p[g.columns], depth = p[g.depth], width = holes.s.weight_piece // p.tensors.weight.size,
-                put = "store(staged_weight + (column * i64(V) + tap) * depth + k, values);",
-            })
-        end
+        holes.await_weights = g.turned and "await_previous();  // which stages the weights" or {}
+        if g.turned then weights.as_rows(plan, g) end
         return KERNEL(holes)
     end,
 }

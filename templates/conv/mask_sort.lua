@@ -10,20 +10,19 @@ local sort = require "lib.sort"
 local GRANULE = cuda [[
     struct Granule {
         static constexpr u32 rows = Schedule::granule, warps = rows / 32, words = window_taps * (rows + 1);
-        u32 map_rows, window, *entries = (u32*)shared_memory();
+        u32 map_rows, *entries = (u32*)shared_memory();
 
-        // Calls visit() with each window of the rows source(0), source(1), ... in shared memory.
+        // Calls visit(window, taps) with each window of the rows source(0), source(1), ... in shared memory.
         template <class Source, class Visit> __device__ __forceinline__ void each(const i32* map, Source source, Visit visit) {
-            for (window = 0; window < windows; window++) {
+            for (u32 window = 0; window < windows; window++) {
                 sync_block();
                 copy_window<rows, rows>(entries, map, map_rows, window, source);
                 copy_commit();
                 copy_wait<0>();
                 sync_block();
-                visit();
+                visit(window, min(V - 32 * window, 32u));
             }
         }
-        __device__ __forceinline__ u32 taps() const { return min(V - 32 * window, 32u); }
         __device__ __forceinline__ i32 entry(u32 row, u32 tap, bool real) const {
             return real ? max(i32(entries[tap * (rows + 1) + row]), -1) : -1;
         }
@@ -38,12 +37,12 @@ local OPENING = cuda [[
 
 local COUNT = cuda [[
     ${opening}
-    granule.each(${map}, [&](u32 row) { return first + row; }, [&] {
-        for (u32 tap = warp; tap < granule.taps(); tap += Granule::warps) {
+    granule.each(${map}, [&](u32 row) { return first + row; }, [&](u32 window, u32 taps) {
+        for (u32 tap = warp; tap < taps; tap += Granule::warps) {
             u32 count = 0;
             for (u32 row = lane; row < Granule::rows; row += 32) count += granule.entry(row, tap, first + row < ${rows}) >= 0;
             count = warp_sum(count);
-            if (lane == 0) out.offset(32 * granule.window + tap, blockIdx.x) = count;
+            if (lane == 0) out.offset(32 * window + tap, blockIdx.x) = count;
         }
     });
 ]]
@@ -68,13 +67,13 @@ local LIST = cuda [[
     }
 
     u32 key = 0;
-    granule.each(${map}, [&](u32 row) { return first + row; }, [&] {
-        for (u32 tap = 0; tap < granule.taps(); tap++)
-            if (granule.entry(threadIdx.x, tap, first + threadIdx.x < ${rows}) >= 0) key |= bit_of[32 * granule.window + tap];
+    granule.each(${map}, [&](u32 row) { return first + row; }, [&](u32 window, u32 taps) {
+        for (u32 tap = 0; tap < taps; tap++)
+            if (granule.entry(threadIdx.x, tap, first + threadIdx.x < ${rows}) >= 0) key |= bit_of[32 * window + tap];
 
         // A row with the tap goes to the list, and a row without it to the filling that follows.
-        for (u32 tap = warp; tap < granule.taps(); tap += Granule::warps) {
-            const u32 v = 32 * granule.window + tap;
+        for (u32 tap = warp; tap < taps; tap += Granule::warps) {
+            const u32 v = 32 * window + tap;
             u32 listed = out.offset(v, blockIdx.x);
             for (u32 row = lane; row < Granule::rows; row += 32) {
                 const i32 entry = granule.entry(row, tap, first + row < ${rows});
@@ -98,18 +97,18 @@ local ARRANGE = cuda [[
     static_assert(Schedule::group == 64);
     u32* const halves = order + Granule::rows;
     const u32 row = warp / 2 * 64 + lane;
-    granule.each(${map}, [&](u32 place) { return order[place]; }, [&] {
+    granule.each(${map}, [&](u32 place) { return order[place]; }, [&](u32 window, u32 taps) {
         u32 mask = 0;
-        for (u32 tap = warp % 2; tap < granule.taps(); tap += 2) {
+        for (u32 tap = warp % 2; tap < taps; tap += 2) {
             for (u32 place = row; place < row + 64; place += 32) {
                 const i32 entry = granule.entry(place, tap, order[place] < ${rows});
-                out.entry(first + place, 32 * granule.window + tap) = entry;
+                out.entry(first + place, 32 * window + tap) = entry;
                 mask |= u32(warp_ballot(entry >= 0) != 0) << tap;
             }
         }
         if (lane == 0) halves[warp] = mask;
         sync_block();
-        if (threadIdx.x % 64 == 0) out.mask(first + row, granule.window) = halves[warp] | halves[warp + 1];
+        if (threadIdx.x % 64 == 0) out.mask(first + row, window) = halves[warp] | halves[warp + 1];
     });
 ]]
 

@@ -28,6 +28,7 @@ local KERNEL = cuda [[
     const u32 block_row = blockIdx.x % tiles_mn / tiles_n * tile_m, block_column = blockIdx.x % tiles_n * tile_n;
     const u32 part = blockIdx.x / tiles_mn, phase = part / u32(workers), worker = part % u32(workers);
     const bool keeps_record = worker == 0 && blockIdx.x % tiles_mn == 0 && threadIdx.x < 32;
+    let_next_start();
     const PairLists lists{${lists}, u32(M)};
     const Share share =
         share_out<tile_k>(lists, phase, phases, worker, workers, keeps_record ? (Crew*)crews + u64(phase) * V : nullptr);
@@ -70,7 +71,7 @@ local KERNEL = cuda [[
     // A tap with one worker needs no second sum.
     auto place_row = [&](u32 row) { return block_row + warp_row + row; };
     if (phases == 1 && share.crew_size == 1) {
-        sums.each_run(place_row, block_column + warp_column, [&](i64 o, u32 i, auto& values) {
+        widen_runs<sizeof(dtype) == 2>(sums).each_run(place_row, block_column + warp_column, [&](i64 o, u32 i, auto& values) {
             if (o < Co) store_run<${width}>(grad_weight + (o * V + share.v) * Ci, i, Ci, values);
         });
     } else {
@@ -111,6 +112,7 @@ local FINISH = cuda [[
     const i64 wanted = thread / 32 * per_warp + thread % per_warp, item = min(wanted, items - 1);
     const u32 slice = threadIdx.x % 32 / per_warp, i = item % runs * width, o = item / runs % Co, v = item / runs / Co;
 
+    await_previous();
     f32 values[width] = {};
     bool done = false;
     for (i64 phase = 0; phase < phases; phase++) {
@@ -135,7 +137,6 @@ local FINISH = cuda [[
 local LOADER_REGISTERS = 48 -- a thread's needs beyond its WarpTile
 local FINISH_THREADS, FINISH_ENOUGH = 256, 1 << 16 -- threads in a block, and to keep a card busy
 local LEAST_ROWS = 256 -- of a tap, that are worth a worker
-local MOST_ROWS = 1 << 16 -- of a tap for each worker: tensor cores truncate, so longer sums would drift
 
 local ENGINES = {}
 
@@ -172,19 +173,25 @@ local function derive(p, c)
     local s, why = ENGINES[c.engine](p, c)
     if not s then return nil, why end
     s.grad_piece, s.input_piece = p.tensors.grad_output.align, p.tensors.input.align
+    if math.max(math.min(c.tile_m * size, 128) // s.grad_piece, math.min(c.tile_n * size, 128) // s.input_piece) > s.loaders then
+        return nil, "a row has more pieces than there are threads"
+    end
     s.shared = s.shared + c.stages * c.tile_k * ((c.tile_m + c.tile_n) * size + 2 * 8)
     s.resident = block.resident(p.target, s)
     s.tiles_mn = expr.ceil_div(p.Co, c.tile_m) * expr.ceil_div(p.Ci, c.tile_n)
     return s
 end
 
----Workers that fill the card a whole number of times, and phases.
+---The workers of a phase, and the phases.
 local function divide(p, c, s)
+    -- Workers fill the card a whole number of times, unless there are too few rows to go round.
     local room = p.target.multiprocessors * s.resident
     local waves = expr.ceil_div(p.V * s.tiles_mn, room) + c.extra_waves
     local most = waves * room // s.tiles_mn
-    local phases = expr.max(expr.ceil_div(p.M, MOST_ROWS * (most // p.V)), c.split_k)
-    return expr.min(most, p.V * expr.max(expr.ceil_div(p.M, LEAST_ROWS * c.split_k), 1)), phases
+    local workers = expr.min(most, p.V * expr.max(expr.ceil_div(p.M, LEAST_ROWS * c.split_k), 1))
+
+    -- Even if every row has every tap, no worker's sum is too long.
+    return workers, expr.max(expr.ceil_div(p.M, block.LONGEST_SUM * (most // p.V)), c.split_k)
 end
 
 local function legal(p, c)

@@ -5,13 +5,8 @@
 -- abreast, which keeps the features in L2 from one tap to the next.
 local cuda = require "lib.template"
 local format = require "conv.schedule_format"
-local scan = require "lib.scan"
 
 local PLAIN = cuda [[
-    struct alignas(8) Pair {
-        u32 output, input;
-    };
-
     // With no schedule, a tap's list has a pair for every row, though its input may be -1.
     struct PairLists {
         const i32* map;
@@ -93,7 +88,14 @@ local SHARE = cuda [[
         u32 taken = 0;
         #pragma unroll
         for (u32 r = 0; r < rounds; r++) {
-            const u32 size = ceil_div(tiles[r], load), first = taken + warp_scan(size);
+            // The busiest workers come first, so that a last wave of blocks is a light one.
+            const u32 size = ceil_div(tiles[r], load), rank = ceil_div(tiles[r], max(size, 1u)) * 32 + lane;
+            u32 first = taken;
+            #pragma unroll
+            for (u32 other = 0; other < (V < 32 ? V : 32); other++) {
+                const u32 its_size = warp_shuffle(size, other);
+                if (warp_shuffle(rank, other) > rank) first += its_size;
+            }
             const bool staffed = first + size <= workers;  // which only a garbled schedule can fail
             if (crews && 32 * r + lane < V) crews[32 * r + lane] = {first, staffed ? size : 0};
             taken += warp_sum(size);
@@ -111,8 +113,7 @@ local SHARE = cuda [[
 ---@param plan Plan
 ---@param scheduled boolean
 return function(plan, scheduled)
-    plan:include(scan.code)
-    if scheduled then plan:include(format.code) end
+    plan:include(scheduled and format.code or format.pair)
     plan:include(scheduled and SCHEDULED or PLAIN)
     plan:include(CREW)
     plan:include(SHARE)

@@ -15,16 +15,20 @@ local expr = require "lib.expr"
 local format = { GROUP = 64, GRANULE = 256 }
 
 -- Rows are sorted within segments. Longer ones would skip more taps, but scatter the gather beyond L2.
-format.SEGMENT = 1 << 17
+format.SEGMENT = 1 << 18
 
 -- The sort key has a bit for each of this many taps, the rarest first. The rows then go in reverse
 -- Gray order of their keys: those with many taps early, and those with none last.
 format.KEY_BITS = 27
 
-format.code = cuda [[
+format.pair = cuda [[
     struct alignas(8) Pair {
         u32 output, input;
     };
+]]
+
+local SCHEDULE = cuda [[
+    ${pair}
 
     struct Schedule {
         static constexpr u32 tag = 0x3163734b;  // "Ksc1"
@@ -48,6 +52,8 @@ format.code = cuda [[
     };
 ]]
 
+format.code = SCHEDULE(format)
+
 ---The declaration of the tensor.
 ---@param rows string the dimension that counts the map's rows
 ---@param role "in"|"out"
@@ -66,10 +72,23 @@ local PLACE = cuda [[
     if (row < ${rows}) place_of_row[row] = place;
 ]]
 
-local DIFFERS = cuda [[
+local CHECKS = cuda [[
     __device__ bool differs(Schedule schedule, u32 place, u32 v, i32 entry) {
         if (place >= schedule.padded_rows || i32(schedule.entry(place, v)) != max(entry, -1)) return true;
         return entry >= 0 && !(schedule.mask(place, v / 32) >> v % 32 & 1);
+    }
+
+    // Whether the granule that starts at `first` has other pairs for a tap than the map does.
+    __device__ bool mislists(Schedule schedule, View<const i32, 2> map, i64 rows, i64 first, u32 v) {
+        i64 place = schedule.offset(v, first / Schedule::granule);
+        if (first == 0 && place != 0) return true;
+        for (i64 row = first; row < rows && row < first + Schedule::granule; row++) {
+            if (map(row, v) < 0) continue;
+            if (place >= schedule.padded_rows) return true;
+            const Pair pair = schedule.pairs[v * schedule.padded_rows + place++];
+            if (pair.output != row || i32(pair.input) != map(row, v)) return true;
+        }
+        return place != schedule.offset(v, first / Schedule::granule + 1);
     }
 ]]
 
@@ -79,7 +98,7 @@ local DIFFERS = cuda [[
 function format.validate(plan, map)
     local holes = { map = map, rows = expr.cuda(plan.p.tensors[map].shape[1]) }
     plan:include(format.code)
-    plan:include(DIFFERS)
+    plan:include(CHECKS)
     plan:rule {
         tensor = "schedule",
         over = { "byte < 1" },
@@ -100,6 +119,12 @@ function format.validate(plan, map)
         over = { "row < " .. holes.rows, "v < V" },
         broken = cuda "differs(Schedule(schedule.data, ${rows}), place_of_row[row], v, ${map}(row, v))"(holes),
         complaint = "is not in the schedule, which must have been made from another map",
+    }
+    plan:rule {
+        tensor = map,
+        over = { "row < " .. holes.rows, "v < V" },
+        broken = cuda "row % 256 == 0 && mislists(Schedule(schedule.data, ${rows}), ${map}, ${rows}, row, v)"(holes),
+        complaint = "starts rows whose pairs the schedule has wrong, so it must have been damaged",
     }
 end
 

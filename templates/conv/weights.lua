@@ -6,6 +6,8 @@ local expr = require "lib.expr"
 local THREADS = 256
 
 local KERNEL = cuda [[
+    let_next_start();
+
     // A thread moves one vector along K. Adjacent threads read adjacent memory.
     constexpr bool turned = ${turned}, mirrored = ${mirrored};
     constexpr i64 depth = ${g.depth}, columns = ${g.columns}, width = ${width};
@@ -25,26 +27,70 @@ local KERNEL = cuda [[
     ${put}
 ]]
 
----@class WeightLayout
----@field columns integer with any padding, which is zeros
----@field depth integer likewise
----@field width integer the elements of a vector
----@field put Text stores `values`, which are those of `column` and `tap` from `k` on, in `staged_weight`
+local PUT_ROW = "store(staged_weight + (column * i64(V) + tap) * depth + k, values);"
 
----@param plan Plan
----@param g Gather
----@param layout WeightLayout
-return function(plan, g, layout)
+local TILES = cuda [[
+    constexpr u32 tile_n = ${c.tile_n}, tile_k = ${c.tile_k}, row_bytes = tile_k * sizeof(dtype);
+    constexpr u32 tiles_per_tap = ceil_div(${g.depth}, tile_k), weight_bytes = tile_n * row_bytes;
+    using Sums = GroupTile<row_bytes, 16 / sizeof(dtype)>;
+
+    // Weights are staged as images of the tiles in shared memory, in the order of their use.
+    __device__ constexpr u64 weight_tile(u32 column, u32 v, u32 tile) {
+        return ((u64(column / tile_n) * V + v) * tiles_per_tap + tile) * weight_bytes;
+    }
+]]
+
+local PUT_TILE = cuda [[
+    ${rounding}
+    char* const tile = (char*)staged_weight + weight_tile(column, tap, k / tile_k);
+    const u32 row = Sums::tile_row(column % tile_n), byte = k % tile_k * sizeof(dtype);
+    ${store}
+]]
+
+local ROUND = "for (int i = 0; i < width; i++) values[i] = bit_cast<f32>(round_tf32(bit_cast<u32>(values[i])));"
+local STORE = "store(tile + swizzle<row_bytes>(row, byte), values);"
+local STORE_DEALT = cuda [[
+    for (int word = 0; word < 4; word++)
+        store(tile + swizzle<row_bytes>(row, byte / 64 * 64 + 16 * word + byte % 64 / 4), bit_cast<Vector<u32, 4>>(values)[word]);
+]]
+
+---`put` stores `values`, which are `width` weights of `column` and `tap` from `k` on. Padding is zeros.
+local function stage(plan, g, columns, depth, width, put)
     local p = plan.p
-    local elements = layout.columns * p.V * layout.depth
+    local elements = columns * p.V * depth
     plan:buffer("staged_weight", p.dtype, elements)
     plan:kernel {
         name = g.name .. "_weights",
-        grid = expr.ceil_div(elements // layout.width, THREADS) * expr.min(p[g.rows], 1),
+        grid = expr.ceil_div(elements // width, THREADS) * expr.min(p[g.rows], 1),
         block = THREADS,
         body = KERNEL {
-            g = g, turned = g.turned or false, mirrored = g.mirrored or false, width = layout.width,
-            padded_columns = layout.columns, padded_depth = layout.depth, put = layout.put,
+            g = g, turned = g.turned or false, mirrored = g.mirrored or false, width = width,
+            padded_columns = columns, padded_depth = depth, put = put,
         },
     }
 end
+
+local weights = {}
+
+---Makes `staged_weight` [columns, V, depth], with rows as well aligned as the source's can be.
+---@param plan Plan
+---@param g Gather
+function weights.as_rows(plan, g)
+    local source = plan.p.tensors[g.source]
+    stage(plan, g, plan.p[g.columns], plan.p[g.depth], source.best_align // source.size, PUT_ROW)
+end
+
+---Makes `staged_weight` the B tiles of a GroupTile, and defines that as Sums.
+---@param plan Plan
+---@param g Gather
+---@param c Config with tile_n and tile_k
+---@param dealt boolean? the words of each 64 bytes of K are transposed, 4 x 4, which suits an A that lanes
+---load 16 bytes at a time
+function weights.as_tiles(plan, g, c, dealt)
+    local p = plan.p
+    plan:include(TILES { c = c, g = g })
+    stage(plan, g, expr.round_up(p[g.columns], c.tile_n), expr.round_up(p[g.depth], c.tile_k),
+        16 // p.tensors.weight.size, PUT_TILE { rounding = p.tf32 and ROUND or {}, store = dealt and STORE_DEALT or STORE })
+end
+
+return weights

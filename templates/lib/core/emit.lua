@@ -62,13 +62,16 @@ local function kernel(plan, step)
     local names = cuda.identifiers(step.body)
     local opening, declarations, arguments = preamble(plan, step, names), {}, {}
     cuda.identifiers(opening, names)
-    local restrict = (step.loop or any_alias(plan)) and "" or " __restrict__"
-    step.parameters = {}
+    local may_alias = step.loop or any_alias(plan)
+    step.parameters, step.early = {}, names.await_previous and plan.p.target.arch >= 90
     for _, parameter in ipairs(plan.parameters) do
         if names[parameter.name] and (not parameter.tensor or parameter.tensor.present) then
+            -- A load through a restricted pointer could be moved above await_previous().
+            local settled = not step.early or parameter.type:find "^const"
+            local restrict = parameter.kind == "pointer" and settled and not may_alias
             arguments[#arguments + 1] = ("*(%s*)arguments[%d]"):format(parameter.type, #step.parameters)
             declarations[#declarations + 1] = ("%s%s %s%s"):format(parameter.type,
-                parameter.kind == "pointer" and restrict or "", parameter.name,
+                restrict and " __restrict__" or "", parameter.name,
                 step.loop and parameter.tensor and "_data" or "")
             table.insert(step.parameters, parameter)
         end

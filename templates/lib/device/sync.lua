@@ -9,6 +9,28 @@ return {
         plain = cuda [[ inline void sync_block() { sim::sync_block(); } ]],
     },
     {
+        names = "let_next_start await_previous",
+        ptx = cuda [[
+            // From sm_90, a kernel that names await_previous() may start once every block of the plan's kernel
+            // before it has called let_next_start(). Until it awaits, it must keep off whatever earlier
+            // kernels of the plan write. Some thread must await, whatever the data.
+            __device__ __forceinline__ void let_next_start() {
+            #if __CUDA_ARCH__ >= 900
+                asm volatile("griddepcontrol.launch_dependents;");
+            #endif
+            }
+            __device__ __forceinline__ void await_previous() {
+            #if __CUDA_ARCH__ >= 900
+                asm volatile("griddepcontrol.wait;" ::: "memory");
+            #endif
+            }
+        ]],
+        plain = cuda [[
+            inline void let_next_start() {}
+            inline void await_previous() {}
+        ]],
+    },
+    {
         names = "sync_threads",
         ptx = cuda [[
             // A barrier for `count` threads, in whole warps. Its number is from 1 to 15.

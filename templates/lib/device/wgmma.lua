@@ -2,6 +2,8 @@
 -- a step of K (32 bytes) at a time. Warp w has rows 16w to 16w + 15, as the fragments of mma.lua side by side.
 --
 --     wgmma_begin(sums);  wgmma_f16_n128<false>(sums, a, b);  ...  wgmma_end(sums);
+--
+-- Those whose names end in _words take A from registers.
 local cuda = require "lib.template"
 
 local primitives = {
@@ -55,7 +57,11 @@ local primitives = {
     {
         names = "plain_wgmma",
         plain = cuda [[
-            // One step of K of a row of a described operand. An f32 is read as tf32.
+            template <class T> f32 operand(const void* at) {  // an f32 is read as tf32
+                return bit_cast<f32>(bit_cast<u32>(f32(load<T>(at))) & ~0x1fffu);
+            }
+
+            // One step of K of a row of a described operand.
             template <class T, bool transposed> void read_described(f32* into, u64 descriptor, u32 row) {
                 const u32 row_bytes = 128 / (descriptor >> 62), start = descriptor % (1 << 14) * 16;
                 const u32 panel_bytes = (descriptor >> 16) % (1 << 14) * 16, eight_rows = (descriptor >> 32) % (1 << 14) * 16;
@@ -63,8 +69,7 @@ local primitives = {
                     const u32 line = transposed ? k : row, byte = (transposed ? row : k) * sizeof(T);
                     u32 at = start + line / 8 * eight_rows + line % 8 * row_bytes + byte / 128 * panel_bytes + byte % 128;
                     at ^= at / 128 % (row_bytes / 16) * 16;
-                    into[k] = load<T>(sim::shared_memory() + at);
-                    if (sizeof(T) == 4) into[k] = bit_cast<f32>(bit_cast<u32>(into[k]) & ~0x1fffu);
+                    into[k] = operand<T>(sim::shared_memory() + at);
                 }
             }
 
@@ -73,7 +78,7 @@ local primitives = {
                 f32 rows[2][16], column[16];
                 for (int r = 0; r < 2; r++) {
                     if (product.a) read_described<T, transposed>(rows[r], product.a, first_row + 8 * r);
-                    else for (int k = 0; k < 8; k++) rows[r][k] = bit_cast<f32>(product.rows[r][k] & ~0x1fffu);
+                    else for (u32 k = 0; k < 32 / sizeof(T); k++) rows[r][k] = operand<T>((T*)product.rows[r] + k);
                 }
                 for (int c = 0; c < columns / 4; c++) {
                     read_described<T, transposed>(column, product.b, c / 2 * 8 + lane % 4 * 2 + c % 2);
@@ -101,11 +106,11 @@ local primitives = {
     },
 }
 
-local HALVES = {
+local FROM_TILES = {
     ptx = cuda [[
         // sums += a * b'. If `transposed`, the rows of both tiles run across K.
         template <bool transposed> __device__ __forceinline__ void ${name}(f32 (&sums)[${across}][4], u64 a, u64 b) {
-            asm volatile("wgmma.mma_async.sync.aligned.m64n${columns}k16.f32.${type}.${type} {"
+            asm volatile("wgmma.mma_async.sync.aligned.${shape}.f32.${type}.${type} {"
                          ${places}
                          "}, ${next.1}, ${next.2}, 1, 1, 1, ${next.3}, ${next.3};"
                          : ${operands}
@@ -114,52 +119,56 @@ local HALVES = {
     ]],
     plain = cuda [[
         template <bool transposed> void ${name}(f32 (&sums)[${across}][4], u64 a, u64 b) {
-            plain_wgmma<${type}, transposed, ${columns}>(*sums, a, nullptr, b);
+            plain_wgmma<${element}, transposed, ${columns}>(*sums, a, nullptr, b);
         }
     ]],
 }
 
-local TF32 = {
+local FROM_WORDS = {
     ptx = cuda [[
-        // sums += a * b', with a in registers, where it can be rounded.
+        // sums += a * b', with a in registers as for mma.
         __device__ __forceinline__ void ${name}(f32 (&sums)[${across}][4], const u32 (&a)[4], u64 b) {
-            asm volatile("wgmma.mma_async.sync.aligned.m64n${columns}k8.f32.tf32.tf32 {"
+            asm volatile("wgmma.mma_async.sync.aligned.${shape}.f32.${type}.${type} {"
                          ${places}
-                         "}, {${next.1}, ${next.2}, ${next.3}, ${next.4}}, ${next.5}, 1, 1, 1;"
+                         "}, {${next.1}, ${next.2}, ${next.3}, ${next.4}}, ${next.5}, 1, 1, 1${along_k};"
                          : ${operands}
                          : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));
         }
     ]],
     plain = cuda [[
         inline void ${name}(f32 (&sums)[${across}][4], const u32 (&a)[4], u64 b) {
-            plain_wgmma<f32, false, ${columns}>(*sums, 0, a, b);
+            plain_wgmma<${element}, false, ${columns}>(*sums, 0, a, b);
         }
     ]],
 }
 
 ---The instruction spells out every register, so each width is a primitive of its own.
----@return Primitive
-local function wgmma(type, columns)
+local function add_wgmma(type, columns)
     local across, places, operands, next = columns // 8, {}, {}, {}
     for j = 0, across - 1 do
         local comma = j < across - 1 and "," or ""
+        local fragment = ('"+f"(sums[#][0]), "+f"(sums[#][1]), "+f"(sums[#][2]), "+f"(sums[#][3])'):gsub("#", j)
         places[j + 1] = ('"%%%d, %%%d, %%%d, %%%d%s"'):format(4 * j, 4 * j + 1, 4 * j + 2, 4 * j + 3, comma)
-        operands[j + 1] = ('"+f"(sums[#][0]), "+f"(sums[#][1]), "+f"(sums[#][2]), "+f"(sums[#][3])'):gsub("#", j) .. comma
+        operands[j + 1] = fragment .. comma
     end
     for i = 1, 5 do
         next[i] = "%" .. 4 * across + i - 1
     end
+    local halves = type ~= "tf32"
     local holes = {
-        name = ("wgmma_%s_n%d"):format(type, columns), type = type, columns = columns, across = across,
-        places = places, operands = operands, next = next,
+        type = type, columns = columns, across = across, places = places, operands = operands, next = next,
+        shape = ("m64n%dk%d"):format(columns, halves and 16 or 8), element = halves and type or "f32",
+        along_k = halves and ", 0" or "",
     }
-    local bodies = type == "tf32" and TF32 or HALVES
-    return { names = holes.name, ptx = bodies.ptx(holes), plain = bodies.plain(holes) }
+    for suffix, bodies in pairs { [""] = halves and FROM_TILES or nil, _words = FROM_WORDS } do
+        holes.name = ("wgmma_%s_n%d%s"):format(type, columns, suffix)
+        primitives[#primitives + 1] = { names = holes.name, ptx = bodies.ptx(holes), plain = bodies.plain(holes) }
+    end
 end
 
 for _, type in ipairs { "f16", "bf16", "tf32" } do
     for _, columns in ipairs { 16, 32, 64, 128, 256 } do
-        primitives[#primitives + 1] = wgmma(type, columns)
+        add_wgmma(type, columns)
     end
 end
 

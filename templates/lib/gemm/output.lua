@@ -15,16 +15,20 @@ local FINISH_RUN = cuda [[
     if (run_row < ${rows}) store_run<${width}>(${output} + run_row * ${output}_stride0, run_column, ${columns}, values);
 ]]
 
-local WRITE = cuda [[
+local WRITE_WHOLE = cuda [[
+    sums.each_run(place_row, sums_column, [&](i64 run_row, u32 run_column, auto& values) {
+        ${finish_run}
+    });
+]]
+
+local WRITE_PART = cuda [[
     if (split_k > 1) {
         sums.each_run(place_row, sums_column, [&](i64 run_row, u32 run_column, auto& values) {
             f32* const part = partial + (split * ${rows} + run_row) * ${columns};
             if (run_row < ${rows}) store_run<${partial_width}>(part, run_column, ${columns}, values);
         });
     } else {
-        sums.each_run(place_row, sums_column, [&](i64 run_row, u32 run_column, auto& values) {
-            ${finish_run}
-        });
+        ${write_whole}
     }
 ]]
 
@@ -33,6 +37,7 @@ local FINISH_KERNEL = cuda [[
     const i64 position = i64(blockIdx.x) * blockDim.x + threadIdx.x, run_row = position / runs;
     const u32 run_column = position % runs * width;
     if (run_row >= ${rows}) return;
+    await_previous();
     f32 values[width] = {};
     for (i64 split = 0; split < split_k; split++) {
         const auto part = load<Vector<f32, width>>(partial + (split * ${rows} + run_row) * ${columns} + run_column);
@@ -49,13 +54,14 @@ local FINISH_THREADS = 256
 ---@field output string a strided tensor of [rows, columns]
 ---@field rows string a dimension
 ---@field columns string an exact dimension
----@field split_k integer which the kernels get as an argument, so that one binary serves all
+---@field split_k integer? which the kernels get as an argument, so that one binary serves all; nil if they never split
 ---@field epilogue Text changes `value`, the f32 sum at `row` and `column`
 
 ---Declares `split_k` and its workspace.
 ---@param plan Plan
 ---@param spec OutputSpec
----@return Code write disposes of `sums`: part `split` of the rows `place_row(row)`, from `sums_column` on
+---@return Code write for where the kernel has defined `sums`, their first column `sums_column`, the function
+---`place_row` from their rows to the output's, and `split`, the part of K that they cover
 ---@return fun() finish adds the finishing kernel to the plan
 return function(plan, spec)
     local rows, columns, tensor = plan.p[spec.rows], plan.p[spec.columns], plan.p.tensors[spec.output]
@@ -64,10 +70,12 @@ return function(plan, spec)
         width = tensor.align // tensor.size, partial_width = math.min(4, columns & -columns),
     }
     holes.finish_run = FINISH_RUN(holes)
+    holes.write_whole = WRITE_WHOLE(holes)
+    if not spec.split_k then return holes.write_whole, function() end end
     local split_sums = spec.split_k > 1 and rows * columns or 0
     plan:argument("split_k", spec.split_k)
     plan:buffer("partial", "f32", split_sums * spec.split_k)
-    return WRITE(holes), function()
+    return WRITE_PART(holes), function()
         plan:kernel {
             name = spec.name,
             grid = expr.ceil_div(split_sums // holes.partial_width, FINISH_THREADS),

@@ -1,7 +1,7 @@
 -- The main loop of a matrix product on cp.async, for any WarpTile.
 local cuda = require "lib.template"
 
-return cuda [[
+local PIPELINE = cuda [[
     // Adds `tiles` tiles of K to `sums`. Copies run `stages` tiles ahead of the products, through a ring
     // in shared memory, and operands reach registers one step ahead.
     //
@@ -44,3 +44,5 @@ return cuda [[
         sync_block();
     }
 ]]
+
+return PIPELINE

@@ -1,7 +1,7 @@
 -- The main loop of a matrix product with producer and consumer warps, for sm_90.
 local cuda = require "lib.template"
 
-return cuda [[
+local RING = cuda [[
     // Stages in shared memory, which producers fill and consumers drain in the same order, each side as
     // far ahead as the other allows. Every thread of the block makes the Ring, and then keeps to one side.
     template <u32 stages, u32 stage_bytes> struct Ring {
@@ -44,3 +44,5 @@ return cuda [[
         }
     };
 ]]
+
+return RING

@@ -1,7 +1,7 @@
 -- The sums of a matrix product, as a warp holds them.
 local cuda = require "lib.template"
 
-return cuda [[
+local SUMS = cuda [[
     // rows x columns sums, as fragments of 16 x 8. With g = lane / 4 and t = lane % 4, a lane owns rows g
     // and g + 8 of each fragment, in columns 2t and 2t + 1.
     template <u32 rows, u32 columns, u32 widest_run> struct Fragments {
@@ -36,6 +36,26 @@ return cuda [[
         }
     };
 
+    // Turns runs of 2 into runs of 8, if wanted and possible, by transposing among each four lanes.
+    template <bool wanted, u32 rows, u32 columns>
+    __device__ __forceinline__ auto widen_runs(const Fragments<rows, columns, 2>& narrow) {
+        constexpr bool widen = wanted && columns % 32 == 0;
+        auto wide = bit_cast<Fragments<rows, columns, widen ? 8 : 2>>(narrow);
+        #pragma unroll
+        for (u32 bit = 1; bit <= (widen ? 2 : 0); bit *= 2) {
+            #pragma unroll
+            for (u32 n = 0; n < rows * columns / 32; n++) {
+                const u32 i = n / (columns / 2), j = n / 4 % (columns / 8);
+                if (j & bit) continue;
+                f32 &low = wide.sums[i][j][n % 4], &high = wide.sums[i][j | bit][n % 4];
+                const bool keeps_high = threadIdx.x & bit;
+                const f32 got = warp_shuffle(keeps_high ? low : high, threadIdx.x ^ bit);
+                low = keeps_high ? got : low, high = keeps_high ? high : got;
+            }
+        }
+        return wide;
+    }
+
     // Rounds and stores those of `values` that fall within a row of `columns`, `width` at a time.
     template <u32 width, class Element, u32 count>
     __device__ __forceinline__ void store_run(Element* row, u32 column, u32 columns, const f32 (&values)[count]) {
@@ -49,3 +69,5 @@ return cuda [[
         }
     }
 ]]
+
+return SUMS

@@ -1,7 +1,7 @@
 -- Operand tiles in shared memory, and the loader that fills them from anywhere.
 local cuda = require "lib.template"
 
-return cuda [[
+local TILE = cuda [[
     // Where a byte of a tile lies. Its rows hold 32, 64 or 128 bytes, in 16-byte chunks that are permuted
     // so that one chunk of 8 consecutive rows covers all 32 banks. wgmma expects the same order.
     template <u32 row_bytes> __device__ constexpr u32 swizzle(u32 row, u32 byte) {
@@ -84,3 +84,5 @@ return cuda [[
         }
     };
 ]]
+
+return TILE
