@@ -49,6 +49,14 @@ class Configs(Case):
     def test_backward_weight_with_no_schedule(self):
         self.check_engines("conv.backward_weight dtype=bf16 N=500 M=600 Ci=40 Co=136 V=2", SAMPLE)
 
+    def test_backward_weight_of_lopsided_odd_channels(self):
+        self.check("conv.backward_weight Ci=3 Co=33 V=3", SAMPLE)
+
+    def test_a_long_sum_must_be_split(self):
+        problem = "conv.forward", "V=343", "Ci=65536", "Co=1"
+        self.assertIn("split_k=256", self.report("emit", *problem)["config"])
+        self.fails(2, "so long a sum needs a greater split_k", "emit", *problem, "--config", "split_k=16")
+
     def test_shapes_drawn_at_random(self):
         draw = random.Random(3)
         for op in ("forward", "backward_input", "backward_weight") * (SAMPLE // 3):

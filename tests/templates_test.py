@@ -98,6 +98,11 @@ class Source(Case):
                 self.assertIn(instruction, source)
             self.assertIsNone(re.search(r"#include|#line|\$\{", source))
 
+    def test_library_code_points_to_its_own_file(self):
+        source = self.source("conv.forward", "--config", "engine=wgmma")
+        for name in "tile", "sums", "ring":
+            self.assertIn(f'"lib/gemm/{name}.lua"', source)
+
     def test_an_ops_own_name_hides_a_primitives(self):
         self.write("ops/mine/op.lua", OP % ("plan:include 'struct Barrier { int own; };'", "y[0] = Barrier{2}.own;"))
         self.kiln("compile", "mine.op", "--ops", "ops")

@@ -28,20 +28,13 @@ local PLAIN = cuda [[
         u32 map_rows, first;
 
         // The taps of a window that some of `count` rows may have.
-        template <u32 count = rows> __device__ __forceinline__ u32 taps(u32 window, u32 = 0) const { return all_taps(window); }
+        template <u32 count = rows> __device__ __forceinline__ u32 taps(u32 window, u32 = 0) const {
+            return all_taps(window);
+        }
 
         // Starts to copy at least the wanted taps to into[tap * pitch + row].
         template <u32 threads> __device__ __forceinline__ void copy(u32* into, u32 window, u32) const {
             copy_window<rows, threads>(into, map, map_rows, window, *this);
-        }
-
-        // Reads the entries of an even row and the next straight from global memory.
-        struct TwoRows {
-            const i32 *even, *odd;
-            __device__ __forceinline__ Vector<u32, 2> at(u32 v) const { return {u32(even[v]), u32(odd[v])}; }
-        };
-        __device__ __forceinline__ TwoRows two_rows(u32 row) const {
-            return {map + u64(min(first + row, map_rows - 1)) * V, map + u64(min(first + row + 1, map_rows - 1)) * V};
         }
 
         // The row of the map, which may be past its last.
@@ -56,13 +49,15 @@ local SCHEDULED = cuda [[
         Schedule schedule;
         u32 first;
 
-        __device__ __forceinline__ BlockMap(const u8* bytes, u32 map_rows, u32 first) : schedule(bytes, map_rows), first(first) {}
+        __device__ __forceinline__ BlockMap(const u8* bytes, u32 map_rows, u32 first)
+            : schedule(bytes, map_rows), first(first) {}
 
         // The taps of a window that some of `count` rows may have.
         template <u32 count = rows> __device__ __forceinline__ u32 taps(u32 window, u32 first_row = 0) const {
             u32 any = 0;
             #pragma unroll
-            for (u32 row = 0; row < count; row += Schedule::group) any |= schedule.mask(first + first_row + row, window);
+            for (u32 row = 0; row < count; row += Schedule::group)
+                any |= schedule.mask(first + first_row + row, window);
             return any & all_taps(window);
         }
 
@@ -74,13 +69,6 @@ local SCHEDULED = cuda [[
             for (u32 tap = threadIdx.x % threads / (rows / 4); tap < window_taps; tap += threads / (rows / 4))
                 if (wanted >> tap & 1) copy_async<16>(&into[tap * pitch + row], from + tap * Schedule::group, true);
         }
-
-        // Reads the entries of an even row and the next straight from global memory.
-        struct TwoRows {
-            const Vector<u32, 2>* both;
-            __device__ __forceinline__ Vector<u32, 2> at(u32 v) const { return both[u64(v) * (Schedule::group / 2)]; }
-        };
-        __device__ __forceinline__ TwoRows two_rows(u32 row) const { return {(Vector<u32, 2>*)&schedule.entry(first + row, 0)}; }
 
         // The row of the map, which may be past its last.
         __device__ __forceinline__ u32 operator()(u32 row) const { return schedule.order[first + row]; }

@@ -9,7 +9,10 @@ local terrain = require "conv.terrain"
 local op = { api = 1, doc = "The voxels of a coarser grid, for a strided convolution's outputs" }
 
 op.attributes = {
-    { "stride", type = "ints", size = 3, min = 1, max = limits.stride, default = 2, doc = "input cells to an output cell" },
+    {
+        "stride", type = "ints", size = 3, min = 1, max = limits.stride, default = 2,
+        doc = "input cells to an output cell",
+    },
 }
 
 op.dims = {

@@ -54,7 +54,9 @@ function op.validate(plan) layer.validate_map(plan, "neighbor", "input") end
 op.cost = {
     cold = true,
     tally = { over = { "m < M", "v < V" }, count = "neighbor(m, v) >= 0" },
-    work = function(p, links) return layer.work(p, links, p.M, 1.0 * math.min(p.N, links) * p.Ci + 1.0 * p.M * p.Co) end,
+    work = function(p, links)
+        return layer.work(p, links, p.M, 1.0 * math.min(p.N, links) * p.Ci + 1.0 * p.M * p.Co)
+    end,
 }
 
 return op

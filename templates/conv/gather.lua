@@ -5,7 +5,6 @@ local block = require "lib.gemm.block"
 local block_map = require "conv.block_map"
 local expr = require "lib.expr"
 local gemm_output = require "lib.gemm.output"
-local layer = require "conv.layer"
 
 ---@class Gather What plays each part in the product.
 ---@field name string of the kernel
@@ -22,60 +21,51 @@ local layer = require "conv.layer"
 
 ---@class GatherEngine
 ---@field derive fun(p: Problem, c: Config, g: Gather): table?, string? a Footprint and more, or why not
----@field cycles fun(p: Problem, c: Config, g: Gather, s: table, taps: number): number for tiles with so many taps
+---@field wave fun(p: Problem, c: Config, g: Gather, s: table, taps: number, blocks: integer): number cycles
 ---@field body fun(plan: Plan, c: Config, holes: table): Code
 
 ---@type table<string, GatherEngine>
-local ENGINES = {
-    mma = require "conv.gather_mma",
-    wgmma = require "conv.gather_wgmma",
-    resident = require "conv.gather_resident",
-}
+local ENGINES = { mma = require "conv.gather_mma", wgmma = require "conv.gather_wgmma" }
 
 local function only(engine) return function(c) return c.engine == engine end end
-local function tiled(c) return c.engine ~= "resident" end
 
 ---@type Knob[]
 local KNOBS = {
-    { "engine", { "mma", "wgmma", "resident" }, doc = "mma.sync or FMAs; on sm_90, wgmma with weights streamed or resident" },
-    { "tile_m", { 32, 64, 128, 256 }, when = tiled, doc = "output rows of a block" },
+    { "engine", { "mma", "wgmma" }, doc = "mma.sync (FMAs for exact f32), or on sm_90 wgmma" },
+    { "tile_m", { 32, 64, 128, 256 }, doc = "output rows of a block" },
     { "tile_n", { 16, 32, 64, 128, 256 }, doc = "output channels of a block" },
-    { "tile_k", { 16, 32, 64 }, doc = "elements of K in a tile" },
+    { "tile_k", { 16, 32, 64 }, doc = "elements of K in a stage" },
     { "warps", { 2, 4, 8 }, when = only "mma" },
     { "producers", { 2, 4 }, when = only "wgmma", doc = "warps that load, beside a warpgroup for each 64 rows" },
-    { "warpgroups", { 2, 3, 4, 5, 6, 8 }, when = only "resident" },
-    { "batch", { 1, 2, 3, 4, 6, 8 }, when = only "resident", doc = "taps in flight" },
-    { "stages", { 2, 3, 4, 6 }, when = tiled, doc = "tiles in flight" },
-    { "split_k", { 1, 2, 3, 4, 8, 16, 256 }, when = tiled, doc = "blocks that share one sum" },
+    { "stages", { 2, 3, 4, 6 }, doc = "tiles in flight" },
+    { "split_k", { 1, 2, 3, 4, 8, 16, 256 }, doc = "blocks that share one sum" },
 }
 
+---All that follows from a config, or nil and why it is no good.
 local function derive(p, c, g)
-    local source, terms = p.tensors[g.source], p.V * p[g.depth]
-    local row_bytes, splits = c.tile_k * source.size, tiled(c) and c.split_k or 1
+    local row_bytes, terms = c.tile_k * p.tensors[g.source].size, p.V * p[g.depth]
     if row_bytes ~= 64 and row_bytes ~= 128 then return nil, "tile_k must span 64 or 128 bytes" end
     if c.tile_n > 16 and c.tile_n >= 2 * p[g.columns] then return nil, "tile_n is far wider than the output" end
-    if terms > splits * block.LONGEST_SUM then return nil, "so long a sum needs a greater split_k" end
-    if splits > 16 and terms <= 16 * block.LONGEST_SUM then return nil, "so short a sum needs no such split_k" end
-    if c.engine ~= "mma" then
-        if p.target.arch ~= 90 then return nil, "wgmma needs sm_90" end
-        if layer.unit(p) == "f32" then return nil, "wgmma has no exact f32" end
-        if source.align < 16 then return nil, "wgmma needs rows that are aligned to 16 bytes" end
-        if row_bytes > 64 and c.tile_k >= 2 * p[g.depth] then return nil, "tile_k is far longer than a tap" end
-    end
+    if terms > c.split_k * block.LONGEST_SUM then return nil, "so long a sum needs a greater split_k" end
+    if c.split_k > 16 and terms <= 16 * block.LONGEST_SUM then return nil, "so short a sum needs no such split_k" end
     local s, why = ENGINES[c.engine].derive(p, c, g)
     if not s then return nil, why end
-    s.row_bytes, s.splits, s.resident = row_bytes, splits, s.resident or block.resident(p.target, s)
-    s.grid = s.grid or expr.ceil_div(p[g.rows], c.tile_m) * expr.ceil_div(p[g.columns], c.tile_n) * splits
+    s.row_bytes, s.resident = row_bytes, block.resident(p.target, s)
+    s.grid = expr.ceil_div(p[g.rows], c.tile_m) * expr.ceil_div(p[g.columns], c.tile_n) * c.split_k
     return s
 end
 
----Cycles, which decide the default config and the order of the search, and nothing else.
+---Cycles, which decide the default config and the order of the search, and nothing else. The constants
+---here and in the engines come from a fit to timings on an H100.
 local function estimate(p, c, g)
     local s = assert(derive(p, c, g))
-    local rows = tiled(c) and math.max(c.tile_m, 64) or 64
-    local share = p.has.schedule and 0.5 + 0.04 * math.log(rows / 64, 2) or 1 -- as in real scans
-    local finish = s.splits > 1 and 6000 + 0.9 * s.splits * p[g.rows] * p[g.columns] / p.target.multiprocessors or 0
-    return ENGINES[c.engine].cycles(p, c, g, s, share * p.V / s.splits) + finish
+    local share = p.has.schedule and 0.5 + 0.04 * math.log(math.max(c.tile_m / 64, 1), 2) or 1 -- as in real scans
+    local function wave(blocks) return ENGINES[c.engine].wave(p, c, g, s, share * p.V / c.split_k, blocks) end
+    local parts = c.split_k * p[g.rows] * p[g.columns] / p.target.multiprocessors
+    local function cycles(grid) return block.makespan(p.target, grid, s.resident, wave) end
+
+    -- A bucket's sizes fill the last wave differently, so take one near each end.
+    return (cycles(s.grid) + cycles(s.grid * 5 // 8)) / 2 + (c.split_k > 1 and 2900 + 0.49 * parts or 0)
 end
 
 ---@param cast fun(p: Problem): Gather
@@ -98,11 +88,17 @@ return function(cast)
         block_map.include(plan, p.has.schedule)
         local write, finish = gemm_output(plan, {
             name = g.name .. "_finish", output = g.output, rows = g.rows, columns = g.columns,
-            split_k = tiled(c) and c.split_k or nil, epilogue = g.epilogue,
+            split_k = c.split_k, epilogue = g.epilogue,
         })
         local holes = { c = c, s = s, g = g, write = write, map = p.has.schedule and "schedule" or g.map }
-        local body = ENGINES[c.engine].body(plan, c, holes)
-        plan:kernel { name = g.name, grid = s.grid, block = s.threads, shared = s.shared, resident = s.resident, body = body }
+        plan:kernel {
+            name = g.name,
+            grid = s.grid,
+            block = s.threads,
+            shared = s.shared,
+            resident = s.resident,
+            body = ENGINES[c.engine].body(plan, c, holes),
+        }
         finish()
     end
 end

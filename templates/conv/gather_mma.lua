@@ -105,23 +105,24 @@ return {
         }
     end,
 
-    -- The constants come from a fit to timings on an H100.
-    cycles = function(p, c, g, s, taps)
+    wave = function(p, c, g, s, taps, blocks)
         local unit = layer.unit(p)
         local exact = unit == "f32"
 
-        -- One tile of one block keeps the arithmetic and shared memory busy for so long.
-        local rate = p.target.flops_per_cycle[unit] * (p.target.arch == 90 and not exact and 0.83 or 1)
-        local reads = c.warps * (s.warp_m + s.warp_n) * (exact and 2 or 1)
-        local copies = 13 * (c.tile_m / s.source_piece + c.tile_n / s.weight_piece)
-        local busy = block.overlapped(2 * c.tile_m * c.tile_n * c.tile_k / rate, (reads + copies) * s.row_bytes / 128)
+        -- One tile of one block keeps the arithmetic, shared memory and L2 busy for so long.
+        local rate = p.target.flops_per_cycle[unit] * (p.target.arch == 90 and not exact and 0.47 or 1)
+        local reads = c.warps * (s.warp_m + s.warp_n) * (exact and 2 or unit == "tf32" and 1.4 or 1)
+        local copies = 12 * (c.tile_m / s.source_piece + c.tile_n / s.weight_piece)
+        local busy = block.overlapped(
+            2 * c.tile_m * c.tile_n * c.tile_k / rate,
+            (reads + copies) * s.row_bytes / 128,
+            (0.45 * c.tile_m + c.tile_n) * s.row_bytes / 40
+        )
 
-        local tiles = math.ceil(taps * p[g.depth] / c.tile_k)
-        return block.makespan(p.target, s.grid, s.resident, function(blocks)
-            local warps = blocks * c.warps -- too few leave schedulers idle and latency bare
-            local tile = block.overlapped(blocks * busy * math.max(1, 4 / warps) * (1 + 1 / warps), 970 / (c.stages - 1))
-            return tiles * tile + 7000 + 0.14 * blocks * c.tile_m * c.tile_n
-        end)
+        local warps = blocks * c.warps -- too few leave schedulers idle and latency bare
+        local crowded = blocks * busy * math.max(1, 4 / warps) * (1 + 0.77 / warps)
+        local tile = block.overlapped(crowded, 1000 / (c.stages - 1))
+        return math.ceil(taps * p[g.depth] / c.tile_k) * tile + 5300 + 0.28 * blocks * c.tile_m * c.tile_n
     end,
 
     body = function(plan, _, holes)

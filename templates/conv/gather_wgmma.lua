@@ -10,7 +10,8 @@ local warpgroup = require "lib.gemm.warpgroup"
 local weights = require "conv.weights"
 
 local KERNEL = cuda [[
-    constexpr u32 tile_m = ${c.tile_m}, stages = ${c.stages}, producers = 32 * ${c.producers}, consumers = tile_m / 64 * 128;
+    constexpr u32 tile_m = ${c.tile_m}, stages = ${c.stages};
+    constexpr u32 producers = 32 * ${c.producers}, consumers = tile_m / 64 * 128;
     constexpr u32 depth = ${g.depth}, a_bytes = tile_m * row_bytes, stage_bytes = a_bytes + weight_bytes;
     using Map = BlockMap<tile_m>;
     using Stages = Ring<stages, stage_bytes>;
@@ -48,8 +49,9 @@ local KERNEL = cuda [[
                 const u32 tap = lowest_bit(left), *const tap_entries = entries + tap * Map::pitch;
                 #pragma unroll 1
                 for (u32 tile = 0; tile < tiles_per_tap; tile++) ring.produce([&](u32 stage, Barrier& full) {
-                    const char* const weights = (char*)staged_weight + weight_tile(block_column, 32 * window + tap, tile);
-                    if (threadIdx.x == consumers) full.copy_bulk(b_tile + stage, weights, weight_bytes);
+                    const u64 image = weight_tile(block_column, 32 * window + tap, tile);
+                    if (threadIdx.x == consumers)
+                        full.copy_bulk(b_tile + stage, (char*)staged_weight + image, weight_bytes);
 
                     // As unsigned numbers, -1 and every other bad index are past the last row.
                     const u32 k = tile * tile_k + SourceLoader::column_byte() / sizeof(dtype);
@@ -86,25 +88,31 @@ local KERNEL = cuda [[
 return {
     derive = function(p, c, g)
         local source, unit = p.tensors[g.source], layer.unit(p)
-        if c.tile_m < warpgroup.ROWS then return nil, "wgmma takes 64 rows at a time" end
-        if c.split_k > math.min(p.V, 16) then return nil, "split_k exceeds 16 or the taps" end
         local row_bytes = c.tile_k * source.size
+        if p.target.arch ~= 90 then return nil, "wgmma needs sm_90" end
+        if unit == "f32" then return nil, "wgmma has no exact f32" end
+        if source.align < 16 then return nil, "wgmma needs rows that are aligned to 16 bytes" end
+        if c.tile_m < warpgroup.ROWS then return nil, "wgmma takes 64 rows at a time" end
+        if row_bytes > 64 and c.tile_k >= 2 * p[g.depth] then return nil, "tile_k is far longer than a tap" end
+        if c.split_k > math.min(p.V, 16) then return nil, "split_k exceeds 16 or the taps" end
+        local ring_bytes = c.stages * ((c.tile_m + c.tile_n) * row_bytes + 16)
         return {
             threads = c.tile_m // warpgroup.ROWS * warpgroup.THREADS + 32 * c.producers,
-            shared = c.stages * ((c.tile_m + c.tile_n) * row_bytes + 16) + block_map.bytes(c.tile_m, p.V, p.has.schedule),
+            shared = ring_bytes + block_map.bytes(c.tile_m, p.V, p.has.schedule),
             registers = warpgroup.registers(unit, c.tile_n),
         }
     end,
 
-    cycles = function(p, c, g, s, taps)
+    wave = function(p, c, g, s, taps, blocks)
+        -- One tile of one block keeps the tensor cores, shared memory and L2 busy for so long.
         local arithmetic = 2 * c.tile_m * c.tile_n * c.tile_k / p.target.flops_per_cycle[layer.unit(p)]
-        local shared = (c.tile_m * (2 + c.tile_n / 64) + c.tile_n) * s.row_bytes / 128
-        local busy = block.overlapped(arithmetic, shared, (0.6 * c.tile_m + c.tile_n) * s.row_bytes / 40)
-        local issue = 100 + c.tile_m * s.row_bytes / (24 * c.producers)
-        local tiles = math.ceil(taps) * expr.ceil_div(p[g.depth], c.tile_k)
-        return block.makespan(p.target, s.grid, s.resident, function(blocks)
-            return tiles * block.overlapped(blocks * busy, issue, 1200 / (c.stages - 1)) + 5000 + 0.1 * c.tile_m * c.tile_n
-        end)
+        local shared = (c.tile_m * (2.4 + c.tile_n / 64) + c.tile_n) * s.row_bytes / 128
+        local busy = block.overlapped(arithmetic, shared, (0.45 * c.tile_m + c.tile_n) * s.row_bytes / 40)
+
+        -- However idle they are, its producers and each consumer take so long.
+        local alone = 510 + c.tile_m * s.row_bytes / (16 * c.producers)
+        local tile = block.overlapped(blocks * (busy + 27), alone, 1200 / (c.stages - 1))
+        return taps * expr.ceil_div(p[g.depth], c.tile_k) * tile + 3100 + 0.22 * c.tile_m * c.tile_n
     end,
 
     body = function(plan, c, holes)

@@ -129,7 +129,9 @@ function strategy.neighbors(plan, p, c)
         name = "conv_look_up",
         grid = expr.ceil_div(expr.product(p.tensors.neighbor.shape), c.block),
         block = c.block,
-        body = LOOK_UP { p = p, rows = tostring(output.shape[1]), output_coords = output.name, read_output = reader(output) },
+        body = LOOK_UP {
+            p = p, rows = tostring(output.shape[1]), output_coords = output.name, read_output = reader(output),
+        },
     }
 end
 

@@ -13,7 +13,8 @@ local GRANULE = cuda [[
         u32 map_rows, *entries = (u32*)shared_memory();
 
         // Calls visit(window, taps) with each window of the rows source(0), source(1), ... in shared memory.
-        template <class Source, class Visit> __device__ __forceinline__ void each(const i32* map, Source source, Visit visit) {
+        template <class Source, class Visit>
+        __device__ __forceinline__ void each(const i32* map, Source source, Visit visit) {
             for (u32 window = 0; window < windows; window++) {
                 sync_block();
                 copy_window<rows, rows>(entries, map, map_rows, window, source);
@@ -40,7 +41,8 @@ local COUNT = cuda [[
     granule.each(${map}, [&](u32 row) { return first + row; }, [&](u32 window, u32 taps) {
         for (u32 tap = warp; tap < taps; tap += Granule::warps) {
             u32 count = 0;
-            for (u32 row = lane; row < Granule::rows; row += 32) count += granule.entry(row, tap, first + row < ${rows}) >= 0;
+            for (u32 row = lane; row < Granule::rows; row += 32)
+                count += granule.entry(row, tap, first + row < ${rows}) >= 0;
             count = warp_sum(count);
             if (lane == 0) out.offset(32 * window + tap, blockIdx.x) = count;
         }

@@ -28,10 +28,10 @@ local KERNEL = cuda [[
     const u32 block_row = blockIdx.x % tiles_mn / tiles_n * tile_m, block_column = blockIdx.x % tiles_n * tile_n;
     const u32 part = blockIdx.x / tiles_mn, phase = part / u32(workers), worker = part % u32(workers);
     const bool keeps_record = worker == 0 && blockIdx.x % tiles_mn == 0 && threadIdx.x < 32;
+    Crew* const record = keeps_record ? (Crew*)crews + u64(phase) * V : nullptr;
     let_next_start();
     const PairLists lists{${lists}, u32(M)};
-    const Share share =
-        share_out<tile_k>(lists, phase, phases, worker, workers, keeps_record ? (Crew*)crews + u64(phase) * V : nullptr);
+    const Share share = share_out<tile_k>(lists, phase, phases, worker, workers, record);
     if (share.tiles == 0) return;
 
     auto copy_pairs = [&](u32 tile, u32 first_row, u32 step) {
@@ -58,8 +58,8 @@ local KERNEL = cuda [[
         auto locate = [&](int row, bool of_input) {
             const Pair pair = PairLists::read(&listed[row], first + row);
             const bool real = (row < left) & (pair.input < u32(N)) & (pair.output < u32(M));
-            return Piece{of_input ? row_address(inputs, pair.input, input_pitch) : row_address(grads, pair.output, grad_pitch),
-                         real};
+            return of_input ? Piece{row_address(inputs, pair.input, input_pitch), real}
+                            : Piece{row_address(grads, pair.output, grad_pitch), real};
         };
         GradLoader::fill<A::count>(a_tile + stage, [&](int row) { return locate(row, false); }, grad_bytes);
         InputLoader::fill<B::count>(b_tile + stage, [&](int row) { return locate(row, true); }, input_bytes);
@@ -70,12 +70,13 @@ local KERNEL = cuda [[
 
     // A tap with one worker needs no second sum.
     auto place_row = [&](u32 row) { return block_row + warp_row + row; };
+    const u32 sums_column = block_column + warp_column;
     if (phases == 1 && share.crew_size == 1) {
-        widen_runs<sizeof(dtype) == 2>(sums).each_run(place_row, block_column + warp_column, [&](i64 o, u32 i, auto& values) {
+        widen_runs<sizeof(dtype) == 2>(sums).each_run(place_row, sums_column, [&](i64 o, u32 i, auto& values) {
             if (o < Co) store_run<${width}>(grad_weight + (o * V + share.v) * Ci, i, Ci, values);
         });
     } else {
-        sums.each_run(place_row, block_column + warp_column, [&](i64 o, u32 i, auto& values) {
+        sums.each_run(place_row, sums_column, [&](i64 o, u32 i, auto& values) {
             if (o < Co) store_run<${partial_width}>(partial + (i64(part) * Co + o) * Ci, i, Ci, values);
         });
     }
@@ -94,7 +95,8 @@ local MAIN_LOOP = {
         const u32 warp = warp_shuffle(threadIdx.x / 32, 0);  // which tells the compiler that it is uniform
         if (warp >= (threads - loaders) / 32) {
             #pragma unroll 1
-            for (u32 tile = 0; tile < share.tiles; tile++) ring.produce([&](u32 stage, Barrier&) { fill(stage, tile); });
+            for (u32 tile = 0; tile < share.tiles; tile++)
+                ring.produce([&](u32 stage, Barrier&) { fill(stage, tile); });
             return ring.finish();
         }
         const u32 warp_row = 16 * warp, warp_column = 0;
@@ -173,7 +175,8 @@ local function derive(p, c)
     local s, why = ENGINES[c.engine](p, c)
     if not s then return nil, why end
     s.grad_piece, s.input_piece = p.tensors.grad_output.align, p.tensors.input.align
-    if math.max(math.min(c.tile_m * size, 128) // s.grad_piece, math.min(c.tile_n * size, 128) // s.input_piece) > s.loaders then
+    local function pieces(channels, piece) return math.min(channels * size, 128) // piece end
+    if math.max(pieces(c.tile_m, s.grad_piece), pieces(c.tile_n, s.input_piece)) > s.loaders then
         return nil, "a row has more pieces than there are threads"
     end
     s.shared = s.shared + c.stages * c.tile_k * ((c.tile_m + c.tile_n) * size + 2 * 8)
@@ -203,29 +206,34 @@ local function legal(p, c)
     return block.fits(p.target, s)
 end
 
----Cycles, which decide the default config and the order of the search, and nothing else.
+---Cycles, which decide the default config and the order of the search, and nothing else. The constants
+---come from a fit to timings on an H100.
 local function estimate(p, c)
     local s, target, unit = assert(derive(p, c)), p.target, layer.unit(p)
+    local size, by_warp, exact = p.tensors.input.size, c.engine == "mma", unit == "f32"
     local workers, phases = divide(p, c, s)
-    local size = p.tensors.input.size
 
-    -- One tile of one block keeps the arithmetic, shared memory and L2 busy for so long.
-    local by_warp = c.engine == "mma"
-    local rate = target.flops_per_cycle[unit] * (target.arch == 90 and by_warp and unit ~= "f32" and 0.62 or 1)
-    local reads = by_warp and c.warps * (s.warp_m + s.warp_n) * (unit == "f32" and 2 or 1) or c.tile_m * (1 + c.tile_n / 64)
+    -- One tile of one block keeps the arithmetic, shared memory and L2 busy for so long. The more rows a
+    -- phase has, the further its workers drift apart, and the more they miss in L2.
+    local rate = target.flops_per_cycle[unit] * (target.arch == 90 and by_warp and not exact and 0.5 or 1)
+    local reads = by_warp and c.warps * (s.warp_m + s.warp_n) * (exact and 2 or 1) or c.tile_m * (1 + c.tile_n / 64)
     local copies = 16 * (c.tile_m / s.grad_piece + c.tile_n / s.input_piece)
+    local bytes_per_cycle = 48 / (1 + math.min(p.M / phases * (p.Ci + p.Co) * size / 4.2e9, 1))
     local busy = c.tile_k * block.overlapped(
-        2 * c.tile_m * c.tile_n / rate, (reads + copies) * size / 128, (c.tile_m + c.tile_n) * size / 40)
-    local issue = 150 + c.tile_k * copies * size / (0.75 * s.loaders)
+        2 * c.tile_m * c.tile_n / rate,
+        (reads + copies) * size / 128,
+        (c.tile_m + c.tile_n) * size / bytes_per_cycle * (p.has.schedule and 1 or 0.38)
+    ) + 16
+    local alone = 290 + c.tile_k * copies * size / (0.7 * s.loaders)
 
-    local pairs = p.M * p.V * (p.has.schedule and 0.35 or 1) / phases
-    local tiles = math.ceil(pairs / c.tile_k / math.max(workers - p.V / 2, 1))
+    local tiles = p.M * p.V * (p.has.schedule and 0.35 or 1) / phases / c.tile_k / (workers - 0.1 * p.V)
     local function wave(blocks)
-        local tile = block.overlapped(blocks * busy, issue, 1200 / (c.stages - 1))
-        return tiles * tile + 6000 + 0.2 * blocks * c.tile_m * c.tile_n
+        local tile = block.overlapped(blocks * busy, alone, 860 / (c.stages - 1))
+        return tiles * tile + 5200 + 0.68 * blocks * c.tile_m * c.tile_n
     end
-    local finish = 0.25 * phases * workers * p.Co * p.Ci / target.multiprocessors
-    return block.makespan(target, phases * workers * s.tiles_mn, s.resident, wave) + finish
+    local grid = phases * workers * s.tiles_mn --[[@as integer]]
+    local finish = 0.43 * phases * workers * p.Co * p.Ci / target.multiprocessors
+    return block.makespan(target, grid, s.resident, wave) + finish
 end
 
 local strategy = {}

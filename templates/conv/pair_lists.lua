@@ -58,7 +58,8 @@ local SHARE = cuda [[
     // Each warp works this out for itself, with a lane for each tap. There are at least V workers, and
     // those with nothing to do get no tiles. `crews`, unless null, receives every tap's.
     template <u32 tile_k>
-    __device__ __forceinline__ Share share_out(PairLists lists, u32 phase, u32 phases, u32 worker, u32 workers, Crew* crews) {
+    __device__ __forceinline__ Share share_out(PairLists lists, u32 phase, u32 phases, u32 worker, u32 workers,
+                                               Crew* crews) {
         constexpr u32 rounds = ceil_div(V, 32);
         const u32 lane = threadIdx.x % 32;
         u32 start[rounds], end[rounds], tiles[rounds];

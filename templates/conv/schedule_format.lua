@@ -47,8 +47,12 @@ local SCHEDULE = cuda [[
         __device__ __forceinline__ u32& entry(u64 place, u32 v) const {
             return sorted[(place / group * V + v) * group + place % group];
         }
-        __device__ __forceinline__ u32& mask(u64 place, u32 window) const { return masks[place / group * windows + window]; }
-        __device__ __forceinline__ u32& offset(u32 v, i64 of_granule) const { return offsets[v * (granules + 1) + of_granule]; }
+        __device__ __forceinline__ u32& mask(u64 place, u32 window) const {
+            return masks[place / group * windows + window];
+        }
+        __device__ __forceinline__ u32& offset(u32 v, i64 of_granule) const {
+            return offsets[v * (granules + 1) + of_granule];
+        }
     };
 ]]
 

@@ -34,7 +34,8 @@ end
 local NEIGHBORS = cuda [[
     // The V taps are the middle ones of a cube.
     constexpr int side = ${side}, reach = side / 2;
-    const i64 tap = v + (side * side * side - V) / 2, width = field_width(${sources}), centre = m * ${sources} / ${rows};
+    const i64 tap = v + (side * side * side - V) / 2;
+    const i64 width = field_width(${sources}), centre = m * ${sources} / ${rows};
     const i64 x = centre / width, near_x = x + tap / (side * side) - reach;
     const i64 y = centre % width, near_y = y + tap / side % side - reach;
     const i64 row = near_x * width + near_y;

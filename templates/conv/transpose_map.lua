@@ -28,7 +28,8 @@ local SCATTER = cuda [[
 
 function op.plan(plan, p, c)
     plan:fill("transposed", 0xff)
-    plan:kernel { name = "conv_transpose_map", grid = expr.ceil_div(p.M * p.V, c.block), block = c.block, body = SCATTER }
+    local blocks = expr.ceil_div(p.M * p.V, c.block)
+    plan:kernel { name = "conv_transpose_map", grid = blocks, block = c.block, body = SCATTER }
 end
 
 function op.reference(plan)

@@ -42,17 +42,11 @@ local TILES = cuda [[
 
 local PUT_TILE = cuda [[
     ${rounding}
-    char* const tile = (char*)staged_weight + weight_tile(column, tap, k / tile_k);
-    const u32 row = Sums::tile_row(column % tile_n), byte = k % tile_k * sizeof(dtype);
-    ${store}
+    const u32 within = swizzle<row_bytes>(Sums::tile_row(column % tile_n), k % tile_k * sizeof(dtype));
+    store((char*)staged_weight + weight_tile(column, tap, k / tile_k) + within, values);
 ]]
 
 local ROUND = "for (int i = 0; i < width; i++) values[i] = bit_cast<f32>(round_tf32(bit_cast<u32>(values[i])));"
-local STORE = "store(tile + swizzle<row_bytes>(row, byte), values);"
-local STORE_DEALT = cuda [[
-    for (int word = 0; word < 4; word++)
-        store(tile + swizzle<row_bytes>(row, byte / 64 * 64 + 16 * word + byte % 64 / 4), bit_cast<Vector<u32, 4>>(values)[word]);
-]]
 
 ---`put` stores `values`, which are `width` weights of `column` and `tap` from `k` on. Padding is zeros.
 local function stage(plan, g, columns, depth, width, put)
@@ -84,13 +78,11 @@ end
 ---@param plan Plan
 ---@param g Gather
 ---@param c Config with tile_n and tile_k
----@param dealt boolean? the words of each 64 bytes of K are transposed, 4 x 4, which suits an A that lanes
----load 16 bytes at a time
-function weights.as_tiles(plan, g, c, dealt)
+function weights.as_tiles(plan, g, c)
     local p = plan.p
     plan:include(TILES { c = c, g = g })
     stage(plan, g, expr.round_up(p[g.columns], c.tile_n), expr.round_up(p[g.depth], c.tile_k),
-        16 // p.tensors.weight.size, PUT_TILE { rounding = p.tf32 and ROUND or {}, store = dealt and STORE_DEALT or STORE })
+        16 // p.tensors.weight.size, PUT_TILE { rounding = p.tf32 and ROUND or {} })
 end
 
 return weights

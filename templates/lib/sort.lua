@@ -88,15 +88,13 @@ return function(plan, spec)
     plan:buffer(to, "u64", spec.count)
     plan:buffer("sort_counts", "u32", tiles * THREADS)
     for bit = 0, spec.bits - 1, DIGIT_BITS do
-        local holes = { digits = THREADS, tile = spec.tile, segment = spec.segment, shift = 32 + bit, from = from, to = to }
-        plan:kernel { name = "sort_count_" .. bit, grid = tiles, block = THREADS, shared = 4 * THREADS, body = COUNT(holes) }
-        plan:kernel {
-            name = "sort_move_" .. bit,
-            grid = tiles,
-            block = THREADS,
-            shared = 4 * (THREADS // 32 * THREADS + 32),
-            body = MOVE(holes),
-        }
+        local holes = { digits = THREADS, tile = spec.tile, segment = spec.segment, shift = 32 + bit }
+        holes.from, holes.to = from, to
+        local function by_tile(name, body, words)
+            plan:kernel { name = name .. bit, grid = tiles, block = THREADS, shared = 4 * words, body = body(holes) }
+        end
+        by_tile("sort_count_", COUNT, THREADS)
+        by_tile("sort_move_", MOVE, THREADS // 32 * THREADS + 32)
         from, to = to, from
     end
     return from

@@ -81,7 +81,9 @@ return {
         names = "fence_async",
         ptx = cuda [[
             // Lets wgmma and bulk copies see the writes to shared memory that this thread has seen.
-            __device__ __forceinline__ void fence_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+            __device__ __forceinline__ void fence_async() {
+                asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+            }
         ]],
         plain = cuda [[ inline void fence_async() {} ]],
     },

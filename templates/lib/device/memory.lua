@@ -50,24 +50,6 @@ return {
         ]],
     },
     {
-        names = "load_input",
-        ptx = cuda [[
-            // 16 bytes of global memory that the kernel does not write. Unless `real`, garbage.
-            __device__ __forceinline__ Vector<u32, 4> load_input(const void* from, bool real) {
-                Vector<u32, 4> words;
-                asm volatile("{\n.reg .pred real;\nsetp.ne.u32 real, %5, 0;\n"
-                             "@real ld.global.nc.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];\n}"
-                             : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3]) : "l"(from), "r"(u32(real)));
-                return words;
-            }
-        ]],
-        plain = cuda [[
-            inline Vector<u32, 4> load_input(const void* from, bool real) {
-                return real ? load<Vector<u32, 4>>(from) : Vector<u32, 4>{~0u, ~0u, ~0u, ~0u};
-            }
-        ]],
-    },
-    {
         names = "row_address",
         ptx = cuda [[
             // base + row * pitch bytes, in one instruction: the compiler may not look at where they come from.

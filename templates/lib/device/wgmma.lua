@@ -2,8 +2,6 @@
 -- a step of K (32 bytes) at a time. Warp w has rows 16w to 16w + 15, as the fragments of mma.lua side by side.
 --
 --     wgmma_begin(sums);  wgmma_f16_n128<false>(sums, a, b);  ...  wgmma_end(sums);
---
--- Those whose names end in _words take A from registers.
 local cuda = require "lib.template"
 
 local primitives = {
@@ -13,7 +11,8 @@ local primitives = {
             // A descriptor of an operand in shared memory, in rows of 64 or 128 bytes with the swizzle of
             // that width. It starts a multiple of 8 rows from a 1024-byte boundary, plus any steps of K.
             // Where the rows run across K, the next 128 bytes of each lie `panel_bytes` on.
-            template <u32 row_bytes, u32 panel_bytes = 16> __device__ __forceinline__ u64 describe_tile(const void* at) {
+            template <u32 row_bytes, u32 panel_bytes = 16>
+            __device__ __forceinline__ u64 describe_tile(const void* at) {
                 static_assert(row_bytes == 64 || row_bytes == 128);
                 return u64(128 / row_bytes) << 62 | u64(8 * row_bytes / 16) << 32 |
                        (panel_bytes / 16 << 16 | shared_address(at) % (1 << 18) / 16);
@@ -48,7 +47,8 @@ local primitives = {
                 sim::collective("wgmma_begin", 0, [](int**) {});
             }
             template <class Sums> void wgmma_end(Sums&) {
-                for (int i = 0; i < sim::self->products_started; i++) sim::self->products[i].finish(sim::self->products[i]);
+                const sim::Product* const products = sim::self->products;
+                for (int i = 0; i < sim::self->products_started; i++) products[i].finish(products[i]);
                 sim::self->products_started = 0;
                 sim::collective("wgmma_end", 0, [](int**) {});
             }
@@ -63,11 +63,12 @@ local primitives = {
 
             // One step of K of a row of a described operand.
             template <class T, bool transposed> void read_described(f32* into, u64 descriptor, u32 row) {
-                const u32 row_bytes = 128 / (descriptor >> 62), start = descriptor % (1 << 14) * 16;
-                const u32 panel_bytes = (descriptor >> 16) % (1 << 14) * 16, eight_rows = (descriptor >> 32) % (1 << 14) * 16;
+                auto field = [=](int bit) { return u32(descriptor >> bit) % (1 << 14) * 16; };
+                const u32 row_bytes = 128 / (descriptor >> 62), panel_bytes = field(16), eight_rows = field(32);
                 for (u32 k = 0; k < 32 / sizeof(T); k++) {
                     const u32 line = transposed ? k : row, byte = (transposed ? row : k) * sizeof(T);
-                    u32 at = start + line / 8 * eight_rows + line % 8 * row_bytes + byte / 128 * panel_bytes + byte % 128;
+                    u32 at = field(0) + line / 8 * eight_rows + line % 8 * row_bytes;
+                    at += byte / 128 * panel_bytes + byte % 128;
                     at ^= at / 128 % (row_bytes / 16) * 16;
                     into[k] = operand<T>(sim::shared_memory() + at);
                 }
@@ -90,7 +91,8 @@ local primitives = {
                 }
             }
 
-            template <class T, bool transposed, int columns> void plain_wgmma(f32* sums, u64 a, const u32* words, u64 b) {
+            template <class T, bool transposed, int columns>
+            void plain_wgmma(f32* sums, u64 a, const u32* words, u64 b) {
                 if (sim::self->products_started == sim::max_products) sim::fault("too many wgmma in flight");
                 sim::Product& product = sim::self->products[sim::self->products_started++];
                 product = {finish_wgmma<T, transposed, columns>, sums, a, b};
@@ -106,11 +108,11 @@ local primitives = {
     },
 }
 
-local FROM_TILES = {
+local HALVES = {
     ptx = cuda [[
         // sums += a * b'. If `transposed`, the rows of both tiles run across K.
         template <bool transposed> __device__ __forceinline__ void ${name}(f32 (&sums)[${across}][4], u64 a, u64 b) {
-            asm volatile("wgmma.mma_async.sync.aligned.${shape}.f32.${type}.${type} {"
+            asm volatile("wgmma.mma_async.sync.aligned.m64n${columns}k16.f32.${type}.${type} {"
                          ${places}
                          "}, ${next.1}, ${next.2}, 1, 1, 1, ${next.3}, ${next.3};"
                          : ${operands}
@@ -119,25 +121,25 @@ local FROM_TILES = {
     ]],
     plain = cuda [[
         template <bool transposed> void ${name}(f32 (&sums)[${across}][4], u64 a, u64 b) {
-            plain_wgmma<${element}, transposed, ${columns}>(*sums, a, nullptr, b);
+            plain_wgmma<${type}, transposed, ${columns}>(*sums, a, nullptr, b);
         }
     ]],
 }
 
-local FROM_WORDS = {
+local TF32 = {
     ptx = cuda [[
-        // sums += a * b', with a in registers as for mma.
+        // sums += a * b', with a in registers as for mma, where it can be rounded.
         __device__ __forceinline__ void ${name}(f32 (&sums)[${across}][4], const u32 (&a)[4], u64 b) {
-            asm volatile("wgmma.mma_async.sync.aligned.${shape}.f32.${type}.${type} {"
+            asm volatile("wgmma.mma_async.sync.aligned.m64n${columns}k8.f32.tf32.tf32 {"
                          ${places}
-                         "}, {${next.1}, ${next.2}, ${next.3}, ${next.4}}, ${next.5}, 1, 1, 1${along_k};"
+                         "}, {${next.1}, ${next.2}, ${next.3}, ${next.4}}, ${next.5}, 1, 1, 1;"
                          : ${operands}
                          : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));
         }
     ]],
     plain = cuda [[
         inline void ${name}(f32 (&sums)[${across}][4], const u32 (&a)[4], u64 b) {
-            plain_wgmma<${element}, false, ${columns}>(*sums, 0, a, b);
+            plain_wgmma<f32, false, ${columns}>(*sums, 0, a, b);
         }
     ]],
 }
@@ -154,16 +156,12 @@ local function add_wgmma(type, columns)
     for i = 1, 5 do
         next[i] = "%" .. 4 * across + i - 1
     end
-    local halves = type ~= "tf32"
     local holes = {
-        type = type, columns = columns, across = across, places = places, operands = operands, next = next,
-        shape = ("m64n%dk%d"):format(columns, halves and 16 or 8), element = halves and type or "f32",
-        along_k = halves and ", 0" or "",
+        name = ("wgmma_%s_n%d"):format(type, columns), type = type, columns = columns, across = across,
+        places = places, operands = operands, next = next,
     }
-    for suffix, bodies in pairs { [""] = halves and FROM_TILES or nil, _words = FROM_WORDS } do
-        holes.name = ("wgmma_%s_n%d%s"):format(type, columns, suffix)
-        primitives[#primitives + 1] = { names = holes.name, ptx = bodies.ptx(holes), plain = bodies.plain(holes) }
-    end
+    local bodies = type == "tf32" and TF32 or HALVES
+    primitives[#primitives + 1] = { names = holes.name, ptx = bodies.ptx(holes), plain = bodies.plain(holes) }
 end
 
 for _, type in ipairs { "f16", "bf16", "tf32" } do

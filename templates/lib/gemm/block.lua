@@ -1,6 +1,4 @@
 -- What a block of a matrix product takes of a multiprocessor, and for how long.
-local expr = require "lib.expr"
-
 local block = {}
 
 -- Tensor cores truncate as they add, so a sum shrinks by 1 or 2 parts in 10^9 for each term (measured on
@@ -19,11 +17,10 @@ local REGISTERS_PER_SCHEDULER, SCHEDULERS, MAX_RESIDENT = 16384, 4, 16
 ---@param needs Footprint
 ---@return integer
 function block.resident(target, needs)
-    local warps = math.min(
-        SCHEDULERS * (REGISTERS_PER_SCHEDULER // (32 * expr.round_up(needs.registers, 8))),
-        target.threads_per_multiprocessor // 32
-    )
-    return math.min(target.shared_per_multiprocessor // (needs.shared + 1024), warps // (needs.threads // 32), MAX_RESIDENT)
+    local warps_by_registers = SCHEDULERS * (REGISTERS_PER_SCHEDULER // (32 * ((needs.registers + 7) & ~7)))
+    local warps = math.min(warps_by_registers, target.threads_per_multiprocessor // 32)
+    local by_shared = target.shared_per_multiprocessor // (needs.shared + 1024)
+    return math.min(warps // (needs.threads // 32), by_shared, MAX_RESIDENT)
 end
 
 ---@param target Target
@@ -54,7 +51,7 @@ end
 ---@param wave fun(blocks: integer): number the cycles for that many blocks side by side
 ---@return number
 function block.makespan(target, grid, resident, wave)
-    local blocks = expr.ceil_div(grid, target.multiprocessors)
+    local blocks = (grid + target.multiprocessors - 1) // target.multiprocessors
     return blocks // resident * wave(resident) + (blocks % resident > 0 and wave(blocks % resident) or 0)
 end
 

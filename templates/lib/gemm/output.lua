@@ -15,20 +15,16 @@ local FINISH_RUN = cuda [[
     if (run_row < ${rows}) store_run<${width}>(${output} + run_row * ${output}_stride0, run_column, ${columns}, values);
 ]]
 
-local WRITE_WHOLE = cuda [[
-    sums.each_run(place_row, sums_column, [&](i64 run_row, u32 run_column, auto& values) {
-        ${finish_run}
-    });
-]]
-
-local WRITE_PART = cuda [[
+local WRITE = cuda [[
     if (split_k > 1) {
         sums.each_run(place_row, sums_column, [&](i64 run_row, u32 run_column, auto& values) {
             f32* const part = partial + (split * ${rows} + run_row) * ${columns};
             if (run_row < ${rows}) store_run<${partial_width}>(part, run_column, ${columns}, values);
         });
     } else {
-        ${write_whole}
+        sums.each_run(place_row, sums_column, [&](i64 run_row, u32 run_column, auto& values) {
+            ${finish_run}
+        });
     }
 ]]
 
@@ -54,7 +50,7 @@ local FINISH_THREADS = 256
 ---@field output string a strided tensor of [rows, columns]
 ---@field rows string a dimension
 ---@field columns string an exact dimension
----@field split_k integer? which the kernels get as an argument, so that one binary serves all; nil if they never split
+---@field split_k integer which the kernels get as an argument, so that one binary serves all
 ---@field epilogue Text changes `value`, the f32 sum at `row` and `column`
 
 ---Declares `split_k` and its workspace.
@@ -70,12 +66,10 @@ return function(plan, spec)
         width = tensor.align // tensor.size, partial_width = math.min(4, columns & -columns),
     }
     holes.finish_run = FINISH_RUN(holes)
-    holes.write_whole = WRITE_WHOLE(holes)
-    if not spec.split_k then return holes.write_whole, function() end end
     local split_sums = spec.split_k > 1 and rows * columns or 0
     plan:argument("split_k", spec.split_k)
     plan:buffer("partial", "f32", split_sums * spec.split_k)
-    return WRITE_PART(holes), function()
+    return WRITE(holes), function()
         plan:kernel {
             name = spec.name,
             grid = expr.ceil_div(split_sums // holes.partial_width, FINISH_THREADS),

@@ -72,7 +72,8 @@ local TILE = cuda [[
             if constexpr (bytes >= 4) {
                 #pragma unroll
                 for (int i = 0; i < batch; i++)
-                    copy_async<bytes>(place(tile, pass + i), (const char*)pieces[i].from + skip, pieces[i].real && within);
+                    copy_async<bytes>(place(tile, pass + i), (const char*)pieces[i].from + skip,
+                                      pieces[i].real && within);
             } else {  // too narrow for cp.async
                 u16 values[batch];
                 #pragma unroll

@@ -3,55 +3,38 @@
 local cuda = require "lib.template"
 
 local ALONG_K = cuda [[
-    // For tiles whose rows run along K.
+    // For tiles whose rows run along K. `a` points to this warpgroup's first row.
     template <u32 row_bytes, u32 run> struct GroupTile : Fragments<16, ${columns}, run> {
-        static constexpr u32 steps = row_bytes / 32;
-
-        ${methods}
+        __device__ __forceinline__ void multiply(const char* a, const char* b) {
+            constexpr u32 steps = row_bytes / 32;
+            auto& sums = this->sums[0];
+            ${multiply}
+            wgmma_end(sums);
+        }
     };
 ]]
 
-local FROM_TILES = cuda [[
-    // `a` points to this warpgroup's first row.
-    __device__ __forceinline__ void multiply(const char* a, const char* b) {
-        auto& sums = this->sums[0];
-        fence_async();
-        wgmma_begin(sums);
-        #pragma unroll
-        for (u32 step = 0; step < steps; step++)
-            ${wgmma}<false>(sums, describe_tile<row_bytes>(a) + 2 * step, describe_tile<row_bytes>(b) + 2 * step);
-        wgmma_end(sums);
-    }
-]]
-
-local FROM_WORDS = cuda [[
-    // With A in registers, as for mma. B must have come by bulk copy, and if it is tf32, be rounded already.
-    __device__ __forceinline__ void multiply(u32 (&a)[steps][4], const char* b) {
-        auto& sums = this->sums[0];
-        ${rounding}
-        pin(a);
-        wgmma_begin(sums);
-        #pragma unroll
-        for (u32 step = 0; step < steps; step++) ${wgmma}_words(sums, a[step], describe_tile<row_bytes>(b) + 2 * step);
-        wgmma_end(sums);
-    }
-]]
-
-local ROUND_TO_TF32 = cuda [[
+local HALVES = cuda [[
+    fence_async();
+    wgmma_begin(sums);
     #pragma unroll
-    for (u32 w = 0; w < 4 * steps; w++) a[w / 4][w % 4] = round_tf32(a[w / 4][w % 4]);
+    for (u32 step = 0; step < steps; step++)
+        ${wgmma}<false>(sums, describe_tile<row_bytes>(a) + 2 * step, describe_tile<row_bytes>(b) + 2 * step);
 ]]
 
-local BY_WAY_OF_WORDS = cuda [[
-    // `a` points to this warpgroup's first row. Straight from there, wgmma would truncate it.
-    __device__ __forceinline__ void multiply(const char* a, const char* b) {
-        const u32 lane = threadIdx.x % 32, row = threadIdx.x % 128 / 32 * 16 + lane % 16;
-        u32 words[steps][4];
-        #pragma unroll
-        for (u32 step = 0; step < steps; step++)
-            load_matrices(words[step], a + swizzle<row_bytes>(row, 32 * step + lane / 16 * 16));
-        multiply(words, b);
-    }
+local TF32 = cuda [[
+    // wgmma would truncate, so A goes by way of registers. B must be rounded already, and come by bulk copy.
+    const u32 lane = threadIdx.x % 32, row = threadIdx.x % 128 / 32 * 16 + lane % 16;
+    u32 words[steps][4];
+    #pragma unroll
+    for (u32 step = 0; step < steps; step++)
+        load_matrices(words[step], a + swizzle<row_bytes>(row, 32 * step + lane / 16 * 16));
+    #pragma unroll
+    for (u32 w = 0; w < 4 * steps; w++) words[w / 4][w % 4] = round_tf32(words[w / 4][w % 4]);
+    pin(words);
+    wgmma_begin(sums);
+    #pragma unroll
+    for (u32 step = 0; step < steps; step++) ${wgmma}(sums, words[step], describe_tile<row_bytes>(b) + 2 * step);
 ]]
 
 local ACROSS_K = cuda [[
@@ -76,20 +59,14 @@ local warpgroup = { ROWS = 64, THREADS = 128 }
 ---Defines GroupTile, and what it needs.
 ---@param plan Plan
 ---@param unit Unit not "f32"
----@param operands "along"|"across"|"words" how the rows of both tiles lie to K (across it only for halves);
----or along it, with A in registers
+---@param rows_run "along"|"across" how the rows of both tiles lie to K; for tf32, along it
 ---@param columns integer
-function warpgroup.include(plan, unit, operands, columns)
-    local tf32 = unit == "tf32"
-    local holes = {
-        columns = columns, wgmma = ("wgmma_%s_n%d"):format(unit, columns), rounding = tf32 and ROUND_TO_TF32 or {},
-    }
-    holes.methods = operands == "words" and FROM_WORDS(holes)
-        or tf32 and { FROM_WORDS(holes), "", BY_WAY_OF_WORDS }
-        or FROM_TILES(holes)
+function warpgroup.include(plan, unit, rows_run, columns)
+    local holes = { columns = columns, wgmma = ("wgmma_%s_n%d"):format(unit, columns) }
+    holes.multiply = (unit == "tf32" and TF32 or HALVES)(holes)
     plan:include(require "lib.gemm.tile")
     plan:include(require "lib.gemm.sums")
-    plan:include((operands == "across" and ACROSS_K or ALONG_K)(holes))
+    plan:include((rows_run == "along" and ALONG_K or ACROSS_K)(holes))
 end
 
 ---The registers that a thread needs, whether it multiplies or loads.

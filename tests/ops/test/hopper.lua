@@ -19,7 +19,7 @@ local HELPERS = cuda [[
         f32 sums[columns / 8][4];
         for (int i = 0; i < columns / 2; i++) sums[i / 4][i % 4] = f32(noise(i) % 100);
         u32 words[1][4];
-        for (int i = 0; i < 4; i++) words[0][i] = load<u32>(shared_memory() + noise(200 + i) % 4096 * 4);
+        for (int i = 0; i < 4; i++) words[0][i] = bit_cast<u32>(whole<f32>(200 + i));
         pin(words);
         wgmma_begin(sums);
         multiply(sums, shared_memory(), shared_memory() + tile_bytes, words[0]);
@@ -35,12 +35,13 @@ local function wgmma(name, type, columns, call)
 end
 
 local PROBES = {
-    wgmma("wide_rows", "f16", 128, "wgmma_f16_n128<false>(sums, describe_tile<128>(a + 96), describe_tile<128>(b + 32))"),
-    wgmma("narrow_rows", "bf16", 256, "wgmma_bf16_n256<false>(sums, describe_tile<64>(a + 4128), describe_tile<64>(b))"),
+    wgmma("wide_rows", "f16", 128,
+        "wgmma_f16_n128<false>(sums, describe_tile<128>(a + 96), describe_tile<128>(b + 32))"),
+    wgmma("narrow_rows", "bf16", 256,
+        "wgmma_bf16_n256<false>(sums, describe_tile<64>(a + 4128), describe_tile<64>(b))"),
     wgmma("transposed", "f16", 256,
         "wgmma_f16_n256<true>(sums, describe_tile<128, 4096>(a + 2048), describe_tile<128, 4096>(b + 2048))"),
-    wgmma("tf32", "f32", 16, "wgmma_tf32_n16_words(sums, words, describe_tile<128>(b + 64))"),
-    wgmma("words", "f16", 32, "wgmma_f16_n32_words(sums, words, describe_tile<64>(b + 32))"),
+    wgmma("tf32", "f32", 16, "wgmma_tf32_n16(sums, words, describe_tile<128>(b + 64))"),
     {
         "barrier", cuda [[
             // In each of three phases, the first two warps copy for all: one in bulk and one by words.
@@ -52,7 +53,8 @@ local PROBES = {
             for (u32 phase = 0; phase < 3; phase++) {
                 sync_block();
                 if (threadIdx.x == 0) barrier.copy_bulk(words, pattern + 16 * phase, 128), barrier.arrive();
-                if (threadIdx.x / 32 == 1) copy_async<4>(words + threadIdx.x, out + phase, true), barrier.arrive_after_copies();
+                if (threadIdx.x / 32 == 1)
+                    copy_async<4>(words + threadIdx.x, out + phase, true), barrier.arrive_after_copies();
                 barrier.wait(phase % 2);
                 sum = 7 * sum + words[noise(phase) % 64];
             }

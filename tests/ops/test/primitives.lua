@@ -29,7 +29,8 @@ local PROBES = {
     {
         "votes", 6, cuda [[
             out[0] = warp_ballot(noise(0) % 3), out[1] = warp_match(noise(1) % 7), out[2] = warp_sum(noise(2));
-            out[3] = lanes_before(noise(3)), out[4] = count_bits(noise(4)), out[5] = lowest_bit(lane ? noise(5) << lane : 0);
+            out[3] = lanes_before(noise(3)), out[4] = count_bits(noise(4));
+            out[5] = lowest_bit(lane ? noise(5) << lane : 0);
         ]],
     },
     {
