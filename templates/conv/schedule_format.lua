@@ -14,7 +14,7 @@ local expr = require "lib.expr"
 
 local format = { GROUP = 64, GRANULE = 256 }
 
--- Rows are sorted within segments. Longer ones would skip more taps, but scatter the gather beyond L2.
+-- Rows are sorted within segments. Longer ones skip more taps, but scatter the gather beyond L2.
 format.SEGMENT = 1 << 18
 
 -- The sort key has a bit for each of this many taps, the rarest first. The rows then go in reverse
