@@ -11,7 +11,7 @@ local RING = cuda [[
 
         __device__ __forceinline__ Ring(void* barriers, u32 producers, u32 consumers)
             : full((Barrier*)barriers), empty(full + stages) {
-            if (threadIdx.x < stages) full[threadIdx.x].init(producers), empty[threadIdx.x].init(consumers / 32);
+            if (threadIdx.x < stages) full[threadIdx.x].init(producers), empty[threadIdx.x].init(consumers);
             sync_block();
         }
 
@@ -34,8 +34,7 @@ local RING = cuda [[
         template <class Use> __device__ __forceinline__ void consume(Use use) {
             full[stage].wait(lap);
             use(stage * stage_bytes);
-            sync_warp();
-            if (threadIdx.x % 32 == 0) empty[stage].arrive();
+            empty[stage].arrive();
             advance();
         }
 
