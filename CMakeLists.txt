@@ -4,6 +4,7 @@ string(REGEX MATCH "[0-9.]+" version "${version_line}")
 project(Kiln VERSION ${version} LANGUAGES C)
 
 option(KILN_SANITIZE "Build with AddressSanitizer and UBSan, simulated kernels included" OFF)
+option(KILN_FUZZ "Build the libFuzzer targets, which takes Clang" OFF)
 option(KILN_WERROR "Treat warnings as errors" OFF)
 option(KILN_DEVELOP "Build the tests, examples and benchmarks" ${PROJECT_IS_TOP_LEVEL})
 
@@ -41,6 +42,9 @@ if(KILN_SANITIZE)
   add_compile_options(-fsanitize=address,undefined -fno-sanitize-recover=all -fno-omit-frame-pointer)
   add_link_options(-fsanitize=address,undefined)
 endif()
+if(KILN_FUZZ)
+  add_compile_options(-fsanitize=fuzzer-no-link)
+endif()
 
 # What code needs in order to include the library's own headers.
 add_library(kiln_internal INTERFACE)
@@ -76,9 +80,12 @@ set_target_properties(kiln PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION 0)
 # ---- The command ----
 
 file(GLOB cli_sources CONFIGURE_DEPENDS cli/*.c)
-add_executable(kiln_cli ${cli_sources})
+list(FILTER cli_sources EXCLUDE REGEX "/main.c$")
+add_library(kiln_command STATIC ${cli_sources})
+target_link_libraries(kiln_command PUBLIC kiln_internal kiln_static PkgConfig::Jansson)
+add_executable(kiln_cli cli/main.c)
 set_target_properties(kiln_cli PROPERTIES OUTPUT_NAME kiln)
-target_link_libraries(kiln_cli PRIVATE kiln_internal kiln_static PkgConfig::Jansson)
+target_link_libraries(kiln_cli PRIVATE kiln_command)
 
 if(KILN_DEVELOP)
   include(cmake/develop.cmake)

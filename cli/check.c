@@ -58,14 +58,13 @@ static void choose_sample(const char *problem, struct configs *configs, int coun
     configs->count = count;
 }
 
-static kiln_status check_one(struct checker *checker, struct batch *batch, int index,
-                             const char *config) {
+static kiln_status check_one(struct checker *checker, struct batch *batch, const char *config) {
     const struct visit *visit = &checker->job->visit;
     const struct program *program = NULL;
     double error = 0;
     kiln_log(checker->job->call->context, KILN_LOG_PROGRESS, "checking config %d of %d",
              ++checker->checked, checker->total);
-    kiln_status status = kiln_batch_load(batch, index, &program);
+    kiln_status status = kiln_batch_load(batch, config, &program);
     if (!status) status = kiln_workbench_check(checker->bench, program, &error);
     if (!status) checker->worst_error = fmax(checker->worst_error, error);
     if (!status || status == KILN_ERROR_UNAVAILABLE) return status;
@@ -78,15 +77,18 @@ static kiln_status check_one(struct checker *checker, struct batch *batch, int i
 static kiln_status check_batch(struct checker *checker, const struct configs *configs) {
     struct job *job = checker->job;
     struct batch *batch = NULL;
-    kiln_status status = kiln_batch_start(&job->visit, &job->binding, configs, INFINITY, &batch);
+    kiln_status status = kiln_batch_start(&job->visit, &job->binding, INFINITY, &batch);
+    if (!status) kiln_batch_foresee(batch, configs->items, configs->count);
     if (!status && !checker->bench) { /* while the first configs compile */
         kiln_log(job->call->context, KILN_LOG_PROGRESS, "running the reference");
         status =
             kiln_workbench_open(&job->visit, &job->binding, job->given, false, &checker->bench);
         if (!status) status = kiln_workbench_expect(checker->bench, NULL);
     }
-    for (int i = 0; !status && i < configs->count; i++)
-        status = check_one(checker, batch, i, configs->items[i]);
+    for (int i = 0; !status && i < configs->count; i++) {
+        kiln_batch_foresee(batch, configs->items + i, configs->count - i);
+        status = check_one(checker, batch, configs->items[i]);
+    }
     kiln_batch_end(batch);
     return status;
 }

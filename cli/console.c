@@ -1,6 +1,7 @@
 #include "base/system.h"
 #include "cli/cli.h"
 
+#include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -49,6 +50,15 @@ json_t *cli_text(const char *text) {
     return value;
 }
 
+json_t *cli_measure(double value) {
+    return isfinite(value) && value > 0 ? json_real(value) : json_null();
+}
+
+/* Stored text may hold line breaks, or what a terminal would take for commands. */
+static void put_plainly(const char *text) {
+    for (; *text; text++) putchar((unsigned char)*text < ' ' ? ' ' : *text);
+}
+
 struct cell {
     char number[32];
 };
@@ -83,10 +93,47 @@ static void print_table(const json_t *rows) {
         for (int c = 0; c < columns; c++) {
             const char *text =
                 r ? spell(json_object_get(json_array_get(rows, r - 1), names[c]), &cell) : names[c];
-            if (*text) printf("%*s%s", owed, "", text);
+            if (*text) printf("%*s", owed, "");
+            put_plainly(text);
             owed = (*text ? 0 : owed) + widths[c] + 2 - (int)strlen(text);
         }
         putchar('\n');
+    }
+}
+
+static bool holds_array(json_t *object) {
+    const char *name = NULL;
+    json_t *value = NULL;
+    json_object_foreach (object, name, value) {
+        if (json_is_array(value)) return true;
+    }
+    return false;
+}
+
+static void print_object(json_t *object) {
+    const char *name = NULL;
+    json_t *value = NULL;
+    struct cell cell;
+    int width = 0;
+    bool first = true;
+    json_object_foreach (object, name, value) {
+        if (!json_is_array(value) && (int)strlen(name) > width) width = (int)strlen(name);
+    }
+    json_object_foreach (object, name, value) {
+        if (!json_is_array(value)) {
+            printf("%s:%*s", name, width + 1 - (int)strlen(name), "");
+            put_plainly(spell(value, &cell));
+            putchar('\n');
+        } else if (holds_array(json_array_get(value, 0))) {
+            for (size_t i = 0; i < json_array_size(value); i++) {
+                putchar('\n');
+                print_object(json_array_get(value, i));
+            }
+        } else {
+            printf("%s%s:%s\n", first ? "" : "\n", name, json_array_size(value) ? "" : " none");
+            if (json_array_size(value)) print_table(value);
+        }
+        first = false;
     }
 }
 
@@ -95,23 +142,7 @@ void cli_print(json_t *report, bool as_json) {
     if (as_json) {
         json_dumpf(report, stdout, JSON_INDENT(2) | JSON_REAL_PRECISION(6));
         putchar('\n');
-        return;
-    }
-    const char *name = NULL;
-    json_t *value = NULL;
-    struct cell cell;
-    int width = 0;
-    bool first = true;
-    json_object_foreach (report, name, value) {
-        if (!json_is_array(value) && (int)strlen(name) > width) width = (int)strlen(name);
-    }
-    json_object_foreach (report, name, value) {
-        if (json_is_array(value)) {
-            printf("%s%s:%s\n", first ? "" : "\n", name, json_array_size(value) ? "" : " none");
-            if (json_array_size(value)) print_table(value);
-        } else {
-            printf("%s:%*s%s\n", name, width + 1 - (int)strlen(name), "", spell(value, &cell));
-        }
-        first = false;
+    } else {
+        print_object(report);
     }
 }

@@ -1,49 +1,175 @@
-/* kiln db. */
-#include "cli/cli.h"
-#include "tunedb/tunedb.h"
+/* kiln db list and show. */
+#include "cli/db.h"
 
-#include <strings.h>
+#include <errno.h>
+#include <math.h>
+#include <string.h>
 #include <unistd.h>
 
-static kiln_status read_all(const char *path, struct arena *arena, struct winners *winners,
-                            struct misses *misses) {
+enum { RUNNERS_UP_SHOWN = 8 };
+
+kiln_status cli_open(const char *path, enum tunedb_access access, struct tunedb **db) {
+    kiln_status status = kiln_tunedb_open(path, access, db);
+    return status == KILN_ERROR_IO ? KILN_ERROR_INPUT : status;
+}
+
+kiln_status cli_with_db(struct invocation *call, json_t **report, enum tunedb_access how,
+                        kiln_status (*work)(struct invocation *call, struct tunedb *db,
+                                            json_t **report)) {
+    const char *path = call->context->options.database;
     struct tunedb *db = NULL;
-    KILN_TRY(kiln_tunedb_open(path, TUNEDB_READ, &db));
-    kiln_status status = kiln_tunedb_all_winners(db, arena, winners);
-    if (!status) status = kiln_tunedb_all_misses(db, arena, misses);
+    if (!*path) return KILN_BAD_INPUT("there is no database; name one with --db");
+    if (access(path, F_OK) != 0) return KILN_BAD_INPUT("cannot open %s: %s", path, strerror(errno));
+    KILN_TRY(cli_open(path, how, &db));
+    *report = json_pack("{s:o}", "database", cli_text(path));
+    kiln_status status = work(call, db, report);
     kiln_tunedb_close(db);
+    if (*report && json_object_size(*report) == 1) { /* it had nothing to add */
+        json_decref(*report);
+        *report = NULL;
+    }
     return status;
 }
 
-kiln_status cli_db(struct invocation *call, json_t **report) {
-    if (!call->problem) return KILN_BAD_INPUT("db needs an action: list");
-    if (strcasecmp(call->problem, "list") != 0)
-        return KILN_BAD_INPUT("unknown action '%s'; expected list", call->problem);
+void cli_report_winner(json_t *report, const struct winner *winner) {
+    json_object_set_new(report, "default_microseconds", cli_measure(winner->untuned_microseconds));
+    json_object_set_new(report, "microseconds", cli_measure(winner->microseconds));
+    json_object_set_new(report, "roofline_share",
+                        cli_measure(winner->floor_microseconds / winner->microseconds));
+    json_object_set_new(report, "effort",
+                        cli_text(winner->config ? cli_effort_names[winner->effort] : NULL));
+    json_object_set_new(report, "config", cli_text(winner->config));
+}
 
-    /* The usual file appears on first use. One that was asked for by name must be there. */
-    const char *path = call->context->options.database;
+json_t *cli_report_trial(const struct trial *trial) {
+    return json_pack("{s:o, s:o, s:o, s:o, s:b, s:o}", "config", cli_text(trial->config),
+                     "microseconds",
+                     trial->rejection ? json_null() : json_real(trial->microseconds), "spread",
+                     trial->rejection ? json_null() : json_real(trial->spread), "error",
+                     isfinite(trial->error) ? json_real(trial->error) : json_null(), "finalist",
+                     trial->finalist, "rejection", cli_text(trial->rejection));
+}
+
+static json_t *list_winners(const struct winners *winners) {
+    json_t *rows = json_array();
+    for (int i = 0; i < winners->count; i++) {
+        const struct winner *winner = &winners->items[i];
+        json_array_append_new(
+            rows,
+            json_pack("{s:o, s:o, s:o, s:o, s:s, s:o}", "key", cli_text(winner->shape.key),
+                      "device", cli_text(winner->shape.device), "config", cli_text(winner->config),
+                      "microseconds", cli_measure(winner->microseconds), "effort",
+                      cli_effort_names[winner->effort], "tuned_at", cli_text(winner->tuned_at)));
+    }
+    return rows;
+}
+
+/* Those of one key, or all if it is NULL. */
+static json_t *list_misses(const struct misses *misses, const char *key) {
+    json_t *rows = json_array();
+    for (int i = 0; i < misses->count; i++) {
+        const struct miss *miss = &misses->items[i];
+        if (!key || strcmp(miss->key, key) == 0)
+            json_array_append_new(rows,
+                                  json_pack("{s:o, s:o, s:i}", "key", cli_text(miss->key), "device",
+                                            cli_text(miss->device), "count", miss->count));
+    }
+    return rows;
+}
+
+static kiln_status list(struct invocation *call, struct tunedb *db, json_t **report) {
     struct winners winners = {0};
     struct misses misses = {0};
-    if (*path && (call->options.database || access(path, F_OK) == 0)) {
-        kiln_status status = read_all(path, &call->arena, &winners, &misses);
-        if (status) return status == KILN_ERROR_IO ? KILN_ERROR_INPUT : status;
+    struct binaries binaries = {0};
+    size_t bytes = 0;
+    if (db) {
+        KILN_TRY(kiln_tunedb_winners(db, NULL, &call->arena, &winners));
+        KILN_TRY(kiln_tunedb_misses(db, &call->arena, &misses));
+        KILN_TRY(kiln_tunedb_binaries(db, &call->arena, &binaries));
     }
-    json_t *winner_rows = json_array(), *miss_rows = json_array();
-    for (int i = 0; i < winners.count; i++) {
-        const struct winner *winner = &winners.items[i];
-        json_array_append_new(
-            winner_rows, json_pack("{s:o, s:o, s:o, s:f, s:o}", "key", cli_text(winner->shape.key),
-                                   "device", cli_text(winner->shape.device), "config",
-                                   cli_text(winner->config), "microseconds", winner->microseconds,
-                                   "tuned_at", cli_text(winner->tuned_at)));
-    }
-    for (int i = 0; i < misses.count; i++) {
-        const struct miss *miss = &misses.items[i];
-        json_array_append_new(miss_rows,
-                              json_pack("{s:o, s:o, s:i}", "key", cli_text(miss->key), "device",
-                                        cli_text(miss->device), "count", miss->count));
-    }
-    *report = json_pack("{s:o, s:o, s:o}", "database", cli_text(path), "winners", winner_rows,
-                        "misses", miss_rows);
+    for (int i = 0; i < binaries.count; i++) bytes += binaries.items[i].size;
+    json_object_set_new(*report, "binaries", json_integer(binaries.count));
+    json_object_set_new(*report, "binary_bytes", json_integer((json_int_t)bytes));
+    json_object_set_new(*report, "winners", list_winners(&winners));
+    json_object_set_new(*report, "misses", list_misses(&misses, NULL));
     return KILN_OK;
+}
+
+kiln_status cli_db_list(struct invocation *call, json_t **report) {
+    /* The usual file appears on first use. One that was asked for by name must be there. */
+    const char *path = call->context->options.database;
+    if (*path && (call->options.database || access(path, F_OK) == 0))
+        return cli_with_db(call, report, TUNEDB_READ, list);
+    *report = json_pack("{s:o}", "database", cli_text(path));
+    return list(call, NULL, report);
+}
+
+static void explain_search(const struct invocation *call, const struct winner *winner,
+                           const struct trials *trials, json_t *row) {
+    json_t *runners_up = json_array(), *rejected = json_array();
+    for (int i = 0; i < trials->count; i++) {
+        const struct trial *trial = &trials->items[i];
+        json_t *cells = cli_report_trial(trial);
+        if (trial->rejection) {
+            json_array_append_new(rejected,
+                                  json_pack("{s:o, s:o}", "config", cli_text(trial->config),
+                                            "rejection", cli_text(trial->rejection)));
+        } else if (strcmp(trial->config, winner->config) == 0) {
+            json_object_set(row, "spread", json_object_get(cells, "spread"));
+            json_object_set(row, "error", json_object_get(cells, "error"));
+        } else if (call->json || call->verbose || json_array_size(runners_up) < RUNNERS_UP_SHOWN) {
+            json_object_del(cells, "rejection");
+            json_array_append(runners_up, cells);
+        }
+        json_decref(cells);
+    }
+    json_object_set_new(row, "tried", json_integer(trials->count));
+    json_object_set_new(row, "runners_up", runners_up);
+    json_object_set_new(row, "rejected", rejected);
+}
+
+static kiln_status explain(struct invocation *call, struct tunedb *db, const struct winner *winner,
+                           json_t *rows) {
+    struct assessment assessment;
+    struct trials trials;
+    KILN_TRY(cli_assess(call, winner, NULL, &call->arena, &assessment));
+    KILN_TRY(kiln_tunedb_trials(db, &winner->shape, false, &call->arena, &trials));
+    json_t *row =
+        json_pack("{s:o, s:o, s:o, s:s}", "device", cli_text(winner->shape.device), "problem",
+                  cli_text(winner->problem), "tuned_at", cli_text(winner->tuned_at), "standing",
+                  cli_standing_names[assessment.standing]);
+    if (assessment.why) json_object_set_new(row, "because", cli_text(assessment.why));
+    cli_report_winner(row, winner);
+    explain_search(call, winner, &trials, row);
+    json_array_append_new(rows, row);
+    return KILN_OK;
+}
+
+/* A key as `list` prints it is looked up as it stands, so it needs no op. */
+static kiln_status show(struct invocation *call, struct tunedb *db, json_t **report) {
+    struct shape_key shape = {.key = call->problem, .device = ""};
+    struct winners winners, relatives;
+    struct misses misses;
+    KILN_TRY(kiln_tunedb_winners(db, shape.key, &call->arena, &winners));
+    if (!winners.count || call->options.deterministic) {
+        struct binding binding;
+        KILN_TRY(kiln_bind(call->context, call->problem, NULL, 0, 0, &call->arena, &binding));
+        shape = (struct shape_key){binding.key,    "",           binding.space_version, binding.op,
+                                   binding.family, binding.scale};
+        KILN_TRY(kiln_tunedb_winners(db, shape.key, &call->arena, &winners));
+    }
+    KILN_TRY(kiln_tunedb_misses(db, &call->arena, &misses));
+    json_t *rows = json_array();
+    json_object_set_new(*report, "key", cli_text(shape.key));
+    json_object_set_new(*report, "misses", list_misses(&misses, shape.key));
+    json_object_set_new(*report, "winners", rows);
+    for (int i = 0; i < winners.count; i++) KILN_TRY(explain(call, db, &winners.items[i], rows));
+    if (winners.count) return KILN_OK;
+    KILN_TRY(kiln_tunedb_relatives(db, &shape, &call->arena, &relatives));
+    json_object_set_new(*report, "nearest", list_winners(&relatives));
+    return KILN_FAIL(KILN_ERROR_NOT_TUNED, "there is no winner for '%s'", shape.key);
+}
+
+kiln_status cli_db_show(struct invocation *call, json_t **report) {
+    return cli_with_db(call, report, TUNEDB_READ, show);
 }

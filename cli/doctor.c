@@ -73,7 +73,7 @@ static void examine_database(json_t *rows, const char *path, bool users, struct 
     else if (users && access(path, F_OK) != 0)
         note(rows, part, true, "%s, which will be made on first use", path);
     else if (kiln_tunedb_open(path, TUNEDB_READ, &db) ||
-             kiln_tunedb_all_winners(db, arena, &winners))
+             kiln_tunedb_winners(db, NULL, arena, &winners))
         note(rows, part, false, "%s. Move it aside, or change %s", kiln_last_error(),
              users ? "KILN_DB" : "KILN_DB_PATH");
     else
@@ -83,7 +83,6 @@ static void examine_database(json_t *rows, const char *path, bool users, struct 
 }
 
 kiln_status cli_doctor(struct invocation *call, json_t **report) {
-    if (call->problem) return KILN_BAD_INPUT("doctor takes no '%s'", call->problem);
     json_t *rows = json_array();
     int driver = examine_gpus(rows);
     bool nvrtc = examine_nvrtc(rows, driver), compiler = examine_compiler(rows);

@@ -5,10 +5,7 @@
 #include "runtime/inspect.h"
 #include "runtime/solver.h"
 
-#include <errno.h>
 #include <string.h>
-#include <sys/stat.h>
-#include <unistd.h>
 
 static kiln_status compute(struct job *job, const struct solution **solution) {
     for (int s = 0; s < job->binding.slot_count; s++) {
@@ -69,23 +66,13 @@ static kiln_status run(struct job *job, json_t **report) {
     return KILN_OK;
 }
 
-/* Before any work is done. */
 static kiln_status check_destination(struct invocation *call) {
     const char *path = call->output;
     if (!path || !*path) return KILN_BAD_INPUT("run needs --out FILE.safetensors");
     const char *extension = strrchr(path, '.');
     if (extension && (!strcmp(extension, ".npy") || !strcmp(extension, ".npz")))
         return KILN_BAD_INPUT("--out writes the safetensors format, so %s would be misnamed", path);
-    struct stat about;
-    if (stat(path, &about) == 0 && !S_ISREG(about.st_mode))
-        return KILN_BAD_INPUT("cannot write %s: it is not a regular file", path);
-    const char *slash = strrchr(path, '/');
-    const char *folder =
-        kiln_arena_format(&call->arena, "%.*s.", slash ? (int)(slash + 1 - path) : 0, path);
-    if (!folder) return KILN_NO_MEMORY();
-    if (access(folder, W_OK) != 0)
-        return KILN_BAD_INPUT("cannot write %s: %s", path, strerror(errno));
-    return KILN_OK;
+    return cli_check_destination(path);
 }
 
 kiln_status cli_run(struct invocation *call, json_t **report) {

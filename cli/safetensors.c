@@ -1,6 +1,7 @@
 /* The safetensors format: the header's length in 8 bytes, a JSON header, and the data. The header
  * maps each name to {"dtype": "F16", "shape": [3, 4], "data_offsets": [begin, end]}. */
 #include "base/tensor.h"
+#include "cli/cli.h"
 #include "cli/formats.h"
 
 #include <ctype.h>
@@ -9,8 +10,6 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/stat.h>
-#include <unistd.h>
 
 enum { LENGTH_SIZE = 8, MAX_HEADER = 100000000 /* the format's own limit */ };
 
@@ -125,26 +124,19 @@ static bool write_all(FILE *file, const char *header, const struct tensors *tens
     EACH_TENSOR (arg, tensors) {
         fwrite(arg->tensor.data, 1, kiln_tensor_bytes(&arg->tensor), file);
     }
-    mode_t mask = umask(0);
-    umask(mask);
-    fchmod(fileno(file), 0666 & ~mask);
-    return fflush(file) == 0 && !ferror(file) && fsync(fileno(file)) == 0;
+    return fflush(file) == 0 && !ferror(file);
 }
 
 kiln_status cli_write_safetensors(const char *path, const struct tensors *tensors) {
-    struct arena arena = {0};
-    char *header = make_header(tensors), *draft = kiln_arena_format(&arena, "%s.XXXXXX", path);
-    int descriptor = header && draft ? mkstemp(draft) : -1;
-    FILE *file = descriptor >= 0 ? fdopen(descriptor, "wb") : NULL;
-    bool written = file && write_all(file, header, tensors) && rename(draft, path) == 0;
+    struct draft draft;
+    KILN_TRY(cli_draft_open(path, &draft));
+    char *header = make_header(tensors);
+    FILE *file = header ? fopen(draft.name, "wbe") : NULL;
     kiln_status status =
-        written ? KILN_OK : KILN_FAIL(KILN_ERROR_IO, "cannot write %s: %s", path, strerror(errno));
-    if (descriptor >= 0 && !written) unlink(draft);
-    if (file)
-        fclose(file);
-    else if (descriptor >= 0)
-        close(descriptor);
+        file && write_all(file, header, tensors)
+            ? KILN_OK
+            : KILN_FAIL(KILN_ERROR_IO, "cannot write %s: %s", path, strerror(errno));
+    if (file) fclose(file);
     free(header);
-    kiln_arena_free(&arena);
-    return status;
+    return cli_draft_close(&draft, 0666, status);
 }

@@ -29,11 +29,48 @@ kiln_status kiln_parse_arch(const char *text, int *arch) {
     return KILN_OK;
 }
 
+struct target_text kiln_spell_target(const struct target *target) {
+    struct target_text spelt;
+    snprintf(spelt.text, sizeof spelt.text,
+             "arch=%d multiprocessors=%d shared_per_block=%d shared_per_multiprocessor=%d "
+             "hertz=%.0f bytes_per_second=%.0f simulated=%d",
+             target->arch, target->multiprocessors, target->shared_per_block,
+             target->shared_per_multiprocessor, target->hertz, target->bytes_per_second,
+             target->simulated);
+    return spelt;
+}
+
+/* The number after `name` in a spelt target, or -1. */
+static double field(const char *text, const char *name, double most) {
+    const char *found = strstr(text, name);
+    long long value = found ? strtoll(found + strlen(name), NULL, 10) : -1;
+    return (double)value <= most && value >= 0 ? (double)value : -1;
+}
+
+bool kiln_read_target(const char *text, struct target *target) {
+    *target = (struct target){
+        .arch = (int)field(text, "arch=", 999),
+        .multiprocessors = (int)field(text, " multiprocessors=", 1e6),
+        .shared_per_block = (int)field(text, " shared_per_block=", 1e9),
+        .shared_per_multiprocessor = (int)field(text, " shared_per_multiprocessor=", 1e9),
+        .hertz = field(text, " hertz=", 1e15),
+        .bytes_per_second = field(text, " bytes_per_second=", 1e18),
+        .simulated = field(text, " simulated=", 1) > 0,
+    };
+    /* A later release may add fields at the end. */
+    struct target_text spelt = kiln_spell_target(target);
+    return target->arch >= 80 && strncmp(text, spelt.text, strlen(spelt.text)) == 0;
+}
+
+struct digest kiln_fingerprint(const char *source) {
+    return kiln_digest(source, strlen(source));
+}
+
 struct digest kiln_binary_key(const char *source, const struct target *target) {
     struct utsname host = {0};
     if (target->simulated) uname(&host);
     char recipe[512];
-    snprintf(recipe, sizeof recipe, "%s %s%s %s", kiln_digest(source, strlen(source)).hex,
+    snprintf(recipe, sizeof recipe, "%s %s%s %s", kiln_fingerprint(source).hex,
              kiln_target_name(target).text, host.machine,
              target->simulated ? kiln_cxx_options : kiln_nvrtc_options);
     return kiln_digest(recipe, strlen(recipe));

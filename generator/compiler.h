@@ -28,6 +28,16 @@ struct target_name kiln_target_name(const struct target *target);
 /* Reads "sm_90a", "sm_90" or "90". */
 kiln_status kiln_parse_arch(const char *text, int *arch);
 
+/* A whole target as text, and back. Databases store this, so it is a format. */
+struct target_text {
+    char text[256];
+};
+struct target_text kiln_spell_target(const struct target *target);
+bool kiln_read_target(const char *text, struct target *target);
+
+/* What tells whether a template still emits the source that a winner was timed with. */
+struct digest kiln_fingerprint(const char *source);
+
 /* What a binary is stored under: a hash of its source, options and target. Needs no compiler. */
 struct digest kiln_binary_key(const char *source, const struct target *target);
 

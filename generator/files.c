@@ -1,6 +1,6 @@
 #include "generator/files.h"
 
-#include "base/arena.h"
+#include "generator/marshal.h"
 
 #include <errno.h>
 #include <glob.h>
@@ -54,6 +54,7 @@ static int read_file(lua_State *L) {
             lua_pushlstring(L, text, size);
             return 1;
         }
+        if (errno == ENOMEM) kiln_raise_no_memory(L);
         if (errno != ENOENT && errno != ENOTDIR && errno != ENAMETOOLONG)
             return luaL_error(L, "cannot read %s: %s", whole, strerror(errno));
         lua_pop(L, 1);

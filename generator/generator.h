@@ -92,12 +92,25 @@ kiln_status kiln_generate_binding(struct generator *generator, const char *probl
                                   const kiln_arg *args, size_t count, unsigned flags,
                                   struct arena *arena, struct binding *binding);
 
+struct problems {
+    const char **items;
+    int count;
+};
+
+/* The problems that one with lists (Ci=32,64) and ranges of buckets (N=1000..9000) stands for. More
+ * than `most` are refused. They are not bound, so any of them may yet be wrong. */
+kiln_status kiln_generate_problems(struct generator *generator, const char *pattern, int most,
+                                   struct arena *arena, struct problems *problems);
+
 /* ---- Configs --------------------------------------------------------------------------------- */
 
 struct configs {
     const char **items;
     int count;
 };
+
+/* Refuses a `binding->config` that names a knob or a value that the op lacks. */
+kiln_status kiln_check_pins(struct generator *generator, const struct binding *binding);
 
 /* The legal configs that agree with `binding->config`, most promising first. Never none. */
 kiln_status kiln_generate_configs(struct generator *generator, const struct binding *binding,
@@ -156,6 +169,9 @@ struct program {
     struct rule *rules;
     int step_count, rule_count;
 };
+
+/* One that does not needs no binary. */
+bool kiln_program_launches(const struct program *program);
 
 enum program_kind {
     PROGRAM_PLAN,      /* the kernels of `config`; KILN_ERROR_INPUT if that is not legal */

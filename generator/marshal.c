@@ -33,12 +33,16 @@ static void push_field(lua_State *L, const char *key, int type) {
                    luaL_typename(L, -1));
 }
 
+void kiln_raise_no_memory(lua_State *L) {
+    lua_pushliteral(L, "not enough memory"); /* which Lua raises as LUA_ERRMEM */
+    lua_error(L);
+    __builtin_unreachable();
+}
+
 void *kiln_get_memory(struct reader *reader, size_t count, size_t size) {
     void *memory = kiln_arena_alloc(reader->arena, count, size);
-    if (memory) return memory;
-    lua_pushliteral(reader->L, "not enough memory"); /* which Lua raises as LUA_ERRMEM */
-    lua_error(reader->L);
-    __builtin_unreachable();
+    if (!memory) kiln_raise_no_memory(reader->L);
+    return memory;
 }
 
 void kiln_read_text(struct reader *reader, void *item) {

@@ -5,6 +5,8 @@
 
 #include "generator/sandbox.h"
 
+_Noreturn void kiln_raise_no_memory(lua_State *L);
+
 void kiln_put_text(lua_State *L, const char *key, const char *text);
 void kiln_put_integer(lua_State *L, const char *key, int64_t value);
 void kiln_put_real(lua_State *L, const char *key, double value);

@@ -1,4 +1,5 @@
-/* Asks Lua about a bound problem: its configs, its programs, its cost and its description. */
+/* Asks Lua about a problem: its expansion, its configs, its programs, its cost and its description.
+ */
 #include "generator/marshal.h"
 
 #include <limits.h>
@@ -8,7 +9,7 @@ struct request {
     const struct binding *binding;
     const struct target *target;
     const char *config;
-    int64_t tally;
+    int64_t tally, most;
 };
 
 static void ask(lua_State *L, const struct question *question) {
@@ -17,6 +18,7 @@ static void ask(lua_State *L, const struct question *question) {
     kiln_put_text(L, "problem", request->binding ? request->binding->problem : request->problem);
     kiln_put_text(L, "config", request->config);
     kiln_put_integer(L, "tally", request->tally);
+    kiln_put_integer(L, "most", request->most);
     if (!target) return;
     lua_newtable(L);
     kiln_put_integer(L, "arch", target->arch);
@@ -27,6 +29,28 @@ static void ask(lua_State *L, const struct question *question) {
     kiln_put_real(L, "bytes_per_second", target->bytes_per_second);
     kiln_put_flag(L, "simulated", target->simulated);
     lua_setfield(L, -2, "target");
+}
+
+static void read_problems(lua_State *L, const struct question *question) {
+    struct reader reader = {.L = L, .arena = question->arena};
+    struct problems *problems = question->reply;
+    problems->items = kiln_get_list(&reader, "problems", kiln_read_text, sizeof(char *), INT_MAX,
+                                    &problems->count);
+}
+
+kiln_status kiln_generate_problems(struct generator *generator, const char *pattern, int most,
+                                   struct arena *arena, struct problems *problems) {
+    struct request request = {.problem = pattern, .most = most};
+    return kiln_sandbox_ask(
+        generator, &(struct question){"expand", ask, read_problems, &request, problems, arena});
+}
+
+static void read_nothing(lua_State *L, const struct question *question) {}
+
+kiln_status kiln_check_pins(struct generator *generator, const struct binding *binding) {
+    struct request request = {.binding = binding, .config = binding->config};
+    return kiln_sandbox_ask(generator,
+                            &(struct question){"pins", ask, read_nothing, &request, NULL, NULL});
 }
 
 static void read_configs(lua_State *L, const struct question *question) {
@@ -133,6 +157,12 @@ kiln_status kiln_generate_program(struct generator *generator, const struct bind
     struct request request = {.binding = binding, .target = target, .config = config};
     return kiln_sandbox_ask(
         generator, &(struct question){verbs[kind], ask, read_program, &request, program, arena});
+}
+
+bool kiln_program_launches(const struct program *program) {
+    for (int i = 0; i < program->step_count; i++)
+        if (program->steps[i].kind == STEP_LAUNCH) return true;
+    return false;
 }
 
 static void read_cost(lua_State *L, const struct question *question) {

@@ -20,6 +20,7 @@ kiln_status kiln_context_create(const kiln_options *options, kiln_context **cont
     pthread_mutex_init(&made->lock, NULL);
     pthread_mutex_init(&made->tuning, NULL);
     kiln_status status = kiln_options_settle(options, &made->arena, &made->options, &made->choice);
+    if (!status) status = kiln_options_binary_limit(&made->binary_limit);
     if (!status) status = kiln_generator_open(made->options.op_path, &made->generator);
     if (!status) status = kiln_store_create(made, &made->store);
     if (status)

@@ -14,6 +14,7 @@ struct kiln_context {
      * on the simulator `mode` may remain KILN_MODE_DEFAULT. */
     kiln_options options;
     struct device_choice choice;
+    double binary_limit; /* bytes, in the user's database */
     struct generator *generator;
     struct store *store;
     struct arena arena;

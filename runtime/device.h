@@ -87,6 +87,8 @@ struct device_choice {
     int arch;    /* of `sim:sm_N` */
 };
 
+/* Fills in the model and target of `cpu` or `sim`. */
+void kiln_host_describe(const struct device_choice *choice, struct device *device);
 kiln_status kiln_host_open(const struct device_choice *choice, struct device **device);
 
 /* Which CUDA context a call belongs in: the stream's, else the thread's, else a GPU's primary one.

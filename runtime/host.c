@@ -157,17 +157,21 @@ static const struct device_ops host_ops = {
     .swap_capture_mode = host_swap_capture_mode,
 };
 
+void kiln_host_describe(const struct device_choice *choice, struct device *device) {
+    struct target_name name = kiln_target_name(&(struct target){.arch = choice->arch});
+    device->target = (struct target){.arch = choice->arch, .simulated = true};
+    /* Named apart from any GPU, so that its timings never pass for one's. */
+    if (choice->kind == DEVICE_SIM)
+        snprintf(device->model, sizeof device->model, "sim:%s", name.text);
+    else
+        snprintf(device->model, sizeof device->model, "cpu");
+}
+
 kiln_status kiln_host_open(const struct device_choice *choice, struct device **device) {
     struct device *made = calloc(1, sizeof *made);
     if (!made) return KILN_NO_MEMORY();
     made->ops = &host_ops;
-    made->target.arch = choice->arch;
-    /* Named apart from any GPU, so that its timings never pass for one's. */
-    if (choice->kind == DEVICE_SIM)
-        snprintf(made->model, sizeof made->model, "sim:%s", kiln_target_name(&made->target).text);
-    else
-        snprintf(made->model, sizeof made->model, "cpu");
-    made->target.simulated = true;
+    kiln_host_describe(choice, made);
     *device = made;
     return KILN_OK;
 }

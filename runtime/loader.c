@@ -102,19 +102,13 @@ static kiln_status find_kernels(struct device *device, void *handle, struct prog
     return KILN_OK;
 }
 
-static bool launches(const struct program *program) {
-    for (int i = 0; i < program->step_count; i++)
-        if (program->steps[i].kind == STEP_LAUNCH) return true;
-    return false;
-}
-
 kiln_status kiln_prepare(const struct visit *visit, const struct binding *binding,
                          enum program_kind kind, const char *config, struct arena *arena,
                          struct program *program) {
     struct device *device = visit->device;
     KILN_TRY(kiln_generate_program(device->context->generator, binding, kind, config,
                                    &device->target, arena, program));
-    if (!launches(program)) return KILN_OK;
+    if (!kiln_program_launches(program)) return KILN_OK;
     struct arena scratch = {0};
     struct unit unit = {.key = kiln_binary_key(program->source, &device->target),
                         .source = program->source};
@@ -149,85 +143,93 @@ struct task {
 };
 
 struct entry {
+    const char *config;
     struct program program;
+    bool ordered;      /* it was the first with its source, and had that compiled */
     struct task *task; /* NULL if it could not be generated, and then: */
     kiln_status status;
     const char *message;
-    int orders_before;
+    struct entry *next;
 };
 
 struct batch {
     const struct visit *visit;
     const struct binding *binding;
-    struct configs configs;
     bool may_compile;
-    struct entry *entries;
-    int generated, orders;
+    struct entry *entries; /* the latest first */
     struct task *tasks;
     struct pool *pool;
     struct arena arena;
 };
 
-static kiln_status find_task(struct batch *batch, const char *source, struct task **found) {
+static kiln_status find_task(struct batch *batch, struct entry *entry) {
     struct device *device = batch->visit->device;
+    const char *source = entry->program.source;
     struct digest key = kiln_binary_key(source, &device->target);
-    for (*found = batch->tasks; *found; *found = (*found)->next)
-        if (strcmp((*found)->unit.key.hex, key.hex) == 0) return KILN_OK;
+    for (entry->task = batch->tasks; entry->task; entry->task = entry->task->next)
+        if (strcmp(entry->task->unit.key.hex, key.hex) == 0) return KILN_OK;
     struct task *task = kiln_arena_alloc(&batch->arena, 1, sizeof *task);
     if (!task) return KILN_NO_MEMORY();
     *task = (struct task){.unit = {.key = key, .source = source}, .next = batch->tasks};
-    *found = batch->tasks = task;
+    entry->task = batch->tasks = task;
     if (unit_find(&task->unit, device, &batch->arena) || !batch->may_compile) return KILN_OK;
     task->order.build = (struct build){.source = source, .target = &device->target};
     kiln_pool_submit(batch->pool, &task->order);
-    batch->orders++;
+    entry->ordered = true;
     return KILN_OK;
 }
 
-static void generate_next(struct batch *batch) {
-    struct device *device = batch->visit->device;
-    const char *config = batch->configs.items[batch->generated];
-    struct entry *entry = &batch->entries[batch->generated++];
-    entry->orders_before = batch->orders;
-    entry->status = kiln_generate_program(device->context->generator, batch->binding, PROGRAM_PLAN,
-                                          config, &device->target, &batch->arena, &entry->program);
-    if (!entry->status) entry->status = find_task(batch, entry->program.source, &entry->task);
-    if (entry->status) entry->message = kiln_arena_format(&batch->arena, "%s", kiln_last_error());
+static struct entry *find_entry(const struct batch *batch, const char *config) {
+    struct entry *entry = batch->entries;
+    while (entry && strcmp(entry->config, config) != 0) entry = entry->next;
+    return entry;
 }
 
-static struct entry *reach(struct batch *batch, int index) {
-    int cores = kiln_cores();
-    while (batch->generated <= index) generate_next(batch);
-    while (batch->generated < batch->configs.count &&
-           batch->generated < index + CONFIGS_AHEAD * cores &&
-           batch->orders < batch->entries[index].orders_before + ORDERS_AHEAD * cores)
-        generate_next(batch);
-    return &batch->entries[index];
+/* Finds a config's entry, or generates it. NULL if memory runs out. */
+static struct entry *reach(struct batch *batch, const char *config) {
+    struct device *device = batch->visit->device;
+    struct entry *entry = find_entry(batch, config);
+    if (entry) return entry;
+    entry = kiln_arena_alloc(&batch->arena, 1, sizeof *entry);
+    if (!entry) return NULL;
+    *entry = (struct entry){.config = config, .next = batch->entries};
+    batch->entries = entry;
+    entry->status = kiln_generate_program(device->context->generator, batch->binding, PROGRAM_PLAN,
+                                          config, &device->target, &batch->arena, &entry->program);
+    if (!entry->status) entry->status = find_task(batch, entry);
+    if (entry->status) entry->message = kiln_arena_format(&batch->arena, "%s", kiln_last_error());
+    return entry;
 }
 
 kiln_status kiln_batch_start(const struct visit *visit, const struct binding *binding,
-                             const struct configs *configs, double deadline, struct batch **batch) {
+                             double deadline, struct batch **batch) {
     struct batch *made = *batch = calloc(1, sizeof *made);
     if (!made) return KILN_NO_MEMORY();
-    *made = (struct batch){
-        .visit = visit, .binding = binding, .configs = *configs, .may_compile = deadline > 0};
-    made->entries = kiln_arena_alloc(&made->arena, (size_t)configs->count, sizeof *made->entries);
-    if (!made->entries) return KILN_NO_MEMORY();
-    KILN_TRY(kiln_pool_start(deadline, &made->pool));
-    reach(made, 0);
-    return KILN_OK;
+    *made = (struct batch){.visit = visit, .binding = binding, .may_compile = deadline > 0};
+    return kiln_pool_start(deadline, &made->pool);
 }
 
-bool kiln_batch_under_way(struct batch *batch, int index) {
-    const struct task *task = index < batch->generated ? batch->entries[index].task : NULL;
+void kiln_batch_foresee(struct batch *batch, const char *const *configs, int count) {
+    int cores = kiln_cores(), orders = 0;
+    for (int i = 0; i < count && i < CONFIGS_AHEAD * cores && orders < ORDERS_AHEAD * cores; i++) {
+        const struct entry *entry = reach(batch, configs[i]);
+        orders += entry && entry->ordered;
+    }
+}
+
+bool kiln_batch_under_way(struct batch *batch, const char *config) {
+    const struct entry *entry = find_entry(batch, config);
+    const struct task *task = entry ? entry->task : NULL;
     return task && (!task->order.build.source || kiln_pool_begun(batch->pool, &task->order));
 }
 
-kiln_status kiln_batch_load(struct batch *batch, int index, const struct program **program) {
+kiln_status kiln_batch_load(struct batch *batch, const char *config,
+                            const struct program **program) {
     struct device *device = batch->visit->device;
-    struct entry *entry = reach(batch, index);
-    if (!entry->task)
-        return entry->message ? KILN_FAIL(entry->status, "%s", entry->message) : KILN_NO_MEMORY();
+    struct entry *entry = reach(batch, config);
+    if (!entry || !entry->task)
+        return entry && entry->message ? KILN_FAIL(entry->status, "%s", entry->message)
+                                       : KILN_NO_MEMORY();
     struct unit *unit = &entry->task->unit;
     struct order *order = &entry->task->order;
     if (!unit->handle && !unit->binary.bytes) {
@@ -241,8 +243,8 @@ kiln_status kiln_batch_load(struct batch *batch, int index, const struct program
     return find_kernels(device, unit->handle, &entry->program);
 }
 
-void kiln_batch_keep(struct batch *batch, int index) {
-    unit_keep(&batch->entries[index].task->unit, batch->visit->device);
+void kiln_batch_keep(struct batch *batch, const char *config) {
+    unit_keep(&find_entry(batch, config)->task->unit, batch->visit->device);
 }
 
 void kiln_batch_end(struct batch *batch) {

@@ -10,6 +10,7 @@
 #include <sys/stat.h>
 
 static const double DEFAULT_TUNE_SECONDS = 2;
+static const char DEFAULT_BINARY_MIB[] = "256";
 
 static const char *const mode_names[] = {"default", "tune", "nearest", "frozen"};
 
@@ -21,7 +22,7 @@ kiln_status kiln_parse_mode(const char *text, kiln_mode *mode) {
     return KILN_BAD_INPUT("unknown mode '%s'; expected tune, nearest or frozen", text);
 }
 
-static kiln_status parse_device(const char *text, struct device_choice *choice) {
+kiln_status kiln_parse_device(const char *text, struct device_choice *choice) {
     *choice = (struct device_choice){DEVICE_CUDA, -1, 90};
     if (strcasecmp(text, "cuda") == 0) return KILN_OK;
     if (strncasecmp(text, "cuda:", 5) == 0) {
@@ -89,12 +90,20 @@ kiln_status kiln_options_settle(const kiln_options *given, struct arena *arena,
     options->op_path = search_path(arena, options->op_path, "KILN_OP_PATH");
     if (!options->device || !options->database || !options->shipped || !options->op_path)
         return KILN_NO_MEMORY();
-    KILN_TRY(parse_device(options->device, choice));
+    KILN_TRY(kiln_parse_device(options->device, choice));
 
     const char *mode = kiln_env("KILN_MODE", NULL);
     if (!options->mode && mode && kiln_parse_mode(mode, &options->mode) != KILN_OK)
         return KILN_BAD_INPUT("KILN_MODE: %s", kiln_last_error());
     if (!options->mode && choice->kind == DEVICE_CUDA) options->mode = KILN_MODE_TUNE;
     if (options->tune_seconds == 0) options->tune_seconds = DEFAULT_TUNE_SECONDS;
+    return KILN_OK;
+}
+
+kiln_status kiln_options_binary_limit(double *bytes) {
+    const char *text = kiln_env("KILN_DB_LIMIT", DEFAULT_BINARY_MIB);
+    if (text[strspn(text, "0123456789")])
+        return KILN_BAD_INPUT("KILN_DB_LIMIT is '%s'; expected a whole number of MiB", text);
+    *bytes = strtod(text, NULL) * (1 << 20);
     return KILN_OK;
 }

@@ -8,6 +8,10 @@
 kiln_status kiln_options_settle(const kiln_options *given, struct arena *arena,
                                 kiln_options *options, struct device_choice *choice);
 
+/* $KILN_DB_LIMIT, in bytes. */
+kiln_status kiln_options_binary_limit(double *bytes);
+
+kiln_status kiln_parse_device(const char *text, struct device_choice *choice);
 kiln_status kiln_parse_mode(const char *text, kiln_mode *mode);
 const char *kiln_mode_name(kiln_mode mode);
 

@@ -5,7 +5,8 @@
 
 #include <string.h>
 
-enum { ONLINE_CANDIDATES = 48 };
+/* How long to wait for another process's search, in units of this one's own `tune_seconds`. */
+enum { LEASE_PATIENCE = 30 };
 
 /* One attempt to find a solution. `draft` has no config until one is adopted. */
 struct quest {
@@ -13,6 +14,7 @@ struct quest {
     const struct binding *binding;
     struct shape_key shape;
     struct solution draft;
+    bool outdated; /* the user's database has a winner that is no longer legal */
     struct arena scratch;
 };
 
@@ -85,9 +87,12 @@ static kiln_status adopt_first_ranked(struct quest *quest, kiln_origin origin) {
 
 static kiln_status adopt_stored(struct quest *quest) {
     struct store *store = quest->visit->device->context->store;
-    for (int i = 0; i < kiln_store_count(store) && !quest->draft.config; i++)
-        KILN_TRY(adopt_if_legal(quest, kiln_store_winner(store, i, &quest->shape, &quest->scratch),
+    for (int i = 0; i < kiln_store_count(store) && !quest->draft.config; i++) {
+        const char *config = kiln_store_winner(store, i, &quest->shape, &quest->scratch);
+        KILN_TRY(adopt_if_legal(quest, config,
                                 i == STORE_USER ? KILN_ORIGIN_DATABASE : KILN_ORIGIN_SHIPPED));
+        if (i == STORE_USER) quest->outdated = config && !quest->draft.config;
+    }
     return KILN_OK;
 }
 
@@ -103,14 +108,9 @@ static kiln_status adopt_nearest(struct quest *quest) {
 static kiln_status adopt_tuned(struct quest *quest, const struct frame *given) {
     kiln_context *context = quest->visit->device->context;
     struct tuning tuning;
-    /* A winner that is stored, yet was not adopted, is no longer legal and may be replaced. */
-    struct effort effort = {
-        .seconds = context->options.tune_seconds,
-        .candidates = ONLINE_CANDIDATES,
-        .offline = kiln_store_winner(context->store, STORE_USER, &quest->shape, &quest->scratch),
-    };
+    struct mandate mandate = {.seconds = context->options.tune_seconds, .replace = quest->outdated};
     kiln_status status =
-        kiln_tune(quest->visit, quest->binding, given, &effort, &quest->scratch, &tuning);
+        kiln_tune(quest->visit, quest->binding, given, &mandate, &quest->scratch, &tuning);
     if (status == KILN_ERROR_MEMORY) {
         kiln_log(context, KILN_LOG_WARNING, "%s was not tuned: %s", quest->binding->key,
                  kiln_last_error());
@@ -120,9 +120,20 @@ static kiln_status adopt_tuned(struct quest *quest, const struct frame *given) {
     /* The first winner stored stands, so that processes which share the file agree. */
     const char *stored =
         kiln_store_winner(context->store, STORE_USER, &quest->shape, &quest->scratch);
-    if (stored && strcmp(stored, tuning.winner->config) != 0)
+    if (stored && strcmp(stored, tuning.winner.config) != 0)
         KILN_TRY(adopt_if_legal(quest, stored, KILN_ORIGIN_DATABASE));
-    return quest->draft.config ? KILN_OK : adopt(quest, tuning.winner->config, KILN_ORIGIN_TUNED);
+    return quest->draft.config ? KILN_OK : adopt(quest, tuning.winner.config, KILN_ORIGIN_TUNED);
+}
+
+/* One process tunes a key, and those that share its database wait for the winner. */
+static kiln_status tune_under_lease(struct quest *quest, const struct frame *given) {
+    const kiln_context *context = quest->visit->device->context;
+    int lease = kiln_store_lease(context->store, &quest->shape,
+                                 LEASE_PATIENCE * context->options.tune_seconds);
+    kiln_status status = adopt_stored(quest);
+    if (!status && !quest->draft.config) status = adopt_tuned(quest, given);
+    kiln_tunedb_release(lease);
+    return status;
 }
 
 static kiln_status tune_once(struct quest *quest, const struct frame *given,
@@ -131,8 +142,7 @@ static kiln_status tune_once(struct quest *quest, const struct frame *given,
     kiln_status status = KILN_OK;
     pthread_mutex_lock(tuning);
     *solution = recall(quest, false); /* the thread that held the lock may have tuned this key */
-    if (!*solution) status = adopt_stored(quest);
-    if (!*solution && !status && !quest->draft.config) status = adopt_tuned(quest, given);
+    if (!*solution) status = tune_under_lease(quest, given);
     if (!*solution && !status) status = publish(quest, solution);
     pthread_mutex_unlock(tuning);
     return status;

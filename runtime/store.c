@@ -2,9 +2,11 @@
 
 #include "base/system.h"
 
+#include <errno.h>
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 enum { OTHER_DEVICE = 1000 };
 
@@ -64,19 +66,25 @@ static bool went_well(struct store *store, struct file *file, kiln_status status
     return status == KILN_OK;
 }
 
-static struct file *readable(struct store *store, int which) {
+static struct file *open_file(struct store *store, int which, bool create) {
     struct file *file = &store->files[which];
-    enum tunedb_access access = which == STORE_USER ? TUNEDB_WRITE : TUNEDB_SHIPPED;
+    enum tunedb_access how = which == STORE_USER ? TUNEDB_WRITE : TUNEDB_SHIPPED;
     pthread_mutex_lock(&store->opening);
     bool usable = *file->path && kiln_now() >= file->read_again;
+    if (usable && !file->db && which == STORE_USER && !create)
+        usable = access(file->path, F_OK) == 0 || errno != ENOENT;
     kiln_status status =
-        usable && !file->db ? kiln_tunedb_open(file->path, access, &file->db) : KILN_OK;
+        usable && !file->db ? kiln_tunedb_open(file->path, how, &file->db) : KILN_OK;
     pthread_mutex_unlock(&store->opening);
     return usable && went_well(store, file, status, &file->read_again) ? file : NULL;
 }
 
+static struct file *readable(struct store *store, int which) {
+    return open_file(store, which, false);
+}
+
 static struct file *writable(struct store *store) {
-    struct file *file = readable(store, STORE_USER);
+    struct file *file = open_file(store, STORE_USER, true);
     return file && kiln_now() >= file->write_again ? file : NULL;
 }
 
@@ -110,7 +118,8 @@ int kiln_store_relatives(struct store *store, const struct shape_key *shape, str
             struct relative next = {found.items[i], {0}, fabs(other->scale - shape->scale)};
             if (is_simulator(other->device) != is_simulator(shape->device)) continue;
             if (strcmp(other->device, shape->device) != 0) next.distance += OTHER_DEVICE;
-            if (!READ(file, kiln_tunedb_finalists(file->db, other, arena, &next.finalists))) break;
+            if (!READ(file, kiln_tunedb_trials(file->db, other, true, arena, &next.finalists)))
+                break;
             int at = count < STORE_RELATIVES ? count++ : count;
             for (; at > 0 && relatives[at - 1].distance > next.distance; at--)
                 if (at < STORE_RELATIVES) relatives[at] = relatives[at - 1];
@@ -138,10 +147,15 @@ bool kiln_store_put_winner(struct store *store, const struct winner *winner,
 
 void kiln_store_put_binary(struct store *store, const struct binary *binary) {
     struct file *file = writable(store);
-    (void)WRITE(file, kiln_tunedb_put_binary(file->db, binary));
+    (void)WRITE(file, kiln_tunedb_put_binary(file->db, binary, store->context->binary_limit));
 }
 
 void kiln_store_put_miss(struct store *store, const struct miss *miss) {
     struct file *file = writable(store);
-    (void)WRITE(file, kiln_tunedb_put_miss(file->db, miss));
+    (void)WRITE(file, kiln_tunedb_put_miss(file->db, miss, false));
+}
+
+int kiln_store_lease(struct store *store, const struct shape_key *shape, double seconds) {
+    struct file *file = writable(store);
+    return file ? kiln_tunedb_lease(file->db, shape, seconds) : -1;
 }

@@ -1,4 +1,5 @@
-/* A context's databases: the user's, then the shipped ones, opened on first need.
+/* A context's databases: the user's, then the shipped ones, opened on first need. The user's
+ * is created only when there is something to write.
  *
  * Nothing here fails. Trouble is logged once, the file is given up on (for a while, if it was
  * only locked), and lookups find nothing. */
@@ -41,5 +42,8 @@ bool kiln_store_put_winner(struct store *store, const struct winner *winner,
                            const struct trials *trials, bool replace);
 void kiln_store_put_binary(struct store *store, const struct binary *binary);
 void kiln_store_put_miss(struct store *store, const struct miss *miss);
+
+/* kiln_tunedb_lease, on the user's database. */
+int kiln_store_lease(struct store *store, const struct shape_key *shape, double seconds);
 
 #endif

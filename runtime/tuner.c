@@ -1,184 +1,100 @@
-/* Candidates are compiled in the background and taken in order. Each must match the reference on a
- * small ragged sample, and at full size, where the reference is slow, the first such candidate.
- * Then a few samples drop the clear losers, and the finalists are timed in interleaved rounds, so
- * that a drifting clock hurts all alike. */
+/* The roster's candidates are compiled in the background and taken in order. Each that the referee
+ * passes gets a few samples, which drop the clear losers. The finalists are then timed in
+ * interleaved rounds, so that a drifting clock hurts all alike. */
 #include "runtime/tuner.h"
 
-#include "base/digest.h"
 #include "base/system.h"
+#include "generator/compiler.h"
+#include "runtime/inspect.h"
 #include "runtime/loader.h"
-#include "runtime/workbench.h"
+#include "runtime/referee.h"
+#include "runtime/roster.h"
 
-#include <math.h>
 #include <string.h>
 
-enum { SAMPLES = 3, ROUNDS = 5, FINALISTS = 4, NEIGHBOURING_BUCKETS = 2 };
+enum { SAMPLES = 3, ROUNDS = 5, FINALISTS = 4 };
 
 static const double CLEAR_LOSS = 1.15, NEAR_TIE = 1.005;
 
 struct search {
     const struct visit *visit;
     const struct binding *binding;
-    const struct effort *effort;
+    const struct mandate *mandate;
     double deadline;
     struct arena *arena;
 
-    struct configs candidates;
-    const char *untuned;
-    bool may_compile;
-    double borrowed_scale; /* if not, the bucket whose search compiled the candidates */
+    struct roster roster;
     struct batch *batch;
-
-    struct binding ragged_binding;
-    struct workbench *ragged, *full;
-    const struct program *anchor; /* whose outputs `full` expects, until the reference has a say */
-    bool arbitrated;
+    struct referee referee;
 
     struct trials trials;
-    int *candidate_of; /* by trial */
     kiln_status first_failure;
+    bool cut_short, spoiled;
 };
 
-static void nominate(struct search *search, const char *config) {
-    for (int i = 0; i < search->candidates.count; i++)
-        if (strcmp(search->candidates.items[i], config) == 0) return;
-    search->candidates.items[search->candidates.count++] = config;
-}
+#define EACH_TRIAL(each, search)                                                                   \
+    for (struct trial * (each) = (search)->trials.items;                                           \
+         (each) < (search)->trials.items + (search)->trials.count; (each)++)
 
-static const char *among(const struct configs *configs, const char *config) {
-    for (int i = 0; i < configs->count; i++)
-        if (strcmp(configs->items[i], config) == 0) return configs->items[i];
-    return NULL;
-}
-
-/* The default, then the finalists of related keys, then the rest of the ranking. */
-static kiln_status choose_candidates(struct search *search) {
-    struct device *device = search->visit->device;
-    struct shape_key shape = kiln_shape_key(device, search->binding);
-    struct configs ranked;
-    struct relative relatives[STORE_RELATIVES];
-    KILN_TRY(kiln_generate_configs(device->context->generator, search->binding, &device->target,
-                                   search->arena, &ranked));
-    int related = kiln_store_relatives(device->context->store, &shape, search->arena, relatives);
-
-    size_t most = (size_t)ranked.count;
-    search->candidates.items = kiln_arena_alloc(search->arena, most, sizeof(char *));
-    search->trials.items = kiln_arena_alloc(search->arena, most, sizeof(struct trial));
-    search->candidate_of = kiln_arena_alloc(search->arena, most, sizeof(int));
-    if (!search->candidates.items || !search->trials.items || !search->candidate_of)
-        return KILN_NO_MEMORY();
-
-    nominate(search, search->untuned = ranked.items[0]);
-    for (const struct relative *r = relatives; r < relatives + related; r++) {
-        if (among(&ranked, r->winner.config)) nominate(search, r->winner.config);
-        for (int i = 0; r == relatives && i < r->finalists.count; i++)
-            if (among(&ranked, r->finalists.items[i].config))
-                nominate(search, r->finalists.items[i].config);
-    }
-    for (int i = 0; i < ranked.count && i < search->effort->candidates; i++)
-        nominate(search, ranked.items[i]);
-    /* Binaries that were chosen for a nearby bucket will do. The distance counts from where they
-     * were chosen, or a tiny first call would be handed on to every size. */
-    search->may_compile = true;
-    for (const struct relative *r = relatives; r < relatives + related && !search->effort->offline;
-         r++) {
-        if (strcmp(r->winner.shape.device, shape.device) != 0 ||
-            fabs(r->winner.searched_scale - shape.scale) > NEIGHBOURING_BUCKETS)
-            continue;
-        search->may_compile = false;
-        search->borrowed_scale = r->winner.searched_scale;
-        break;
-    }
-    return KILN_OK;
-}
-
-static kiln_status open_workbenches(struct search *search, const struct frame *given) {
-    KILN_TRY(kiln_bind(search->visit->device->context, search->binding->ragged, NULL, 0, 0,
-                       search->arena, &search->ragged_binding));
-    KILN_TRY(
-        kiln_workbench_open(search->visit, &search->ragged_binding, NULL, true, &search->ragged));
-    KILN_TRY(kiln_workbench_expect(search->ragged, NULL));
-    return kiln_workbench_open(search->visit, search->binding, given, true, &search->full);
-}
-
-static struct trial *fastest(const struct trials *trials, bool finalist) {
+static struct trial *fastest(const struct search *search, bool finalist) {
     struct trial *best = NULL;
-    for (struct trial *trial = trials->items; trial < trials->items + trials->count; trial++)
+    EACH_TRIAL (trial, search) {
         if (!trial->rejection && trial->finalist == finalist &&
             (!best || trial->microseconds < best->microseconds))
             best = trial;
+    }
     return best;
 }
 
-/* A candidate's failure is its own, unless it has taken the device with it. */
+static void begin(const struct search *search, enum activity activity, const char *config) {
+    if (search->mandate->watcher) search->mandate->watcher->begin(activity, config);
+}
+
+static void announce(const struct search *search, const struct trial *trial) {
+    if (search->mandate->watcher) search->mandate->watcher->verdict(trial);
+}
+
+static kiln_status load(struct search *search, const char *config, const struct program **program) {
+    begin(search, ACTIVITY_COMPILING, config);
+    KILN_TRY(kiln_batch_load(search->batch, config, program));
+    begin(search, ACTIVITY_RUNNING, config);
+    return KILN_OK;
+}
+
+/* A candidate's failure is its own, unless it has taken the process with it. */
 static kiln_status reject(struct search *search, struct trial *trial, kiln_status status) {
     const struct visit *visit = search->visit;
-    trial->rejection = kiln_arena_format(search->arena, "%s", kiln_last_error());
-    if (!trial->rejection) return KILN_NO_MEMORY();
+    const char *rejection = kiln_arena_format(search->arena, "%s", kiln_last_error());
+    if (!rejection) return KILN_NO_MEMORY();
+    *trial = (struct trial){.config = trial->config, .rejection = rejection, .error = trial->error};
+    announce(search, trial);
     bool news = !search->first_failure && status != KILN_ERROR_MEMORY;
     if (!search->first_failure) search->first_failure = status;
-    if (visit->device->ops->synchronize(visit->stream) != KILN_OK)
-        return KILN_FAIL(KILN_ERROR_DEVICE, "%s: the config %s faulted: %s", search->binding->key,
-                         trial->config, trial->rejection);
     kiln_log(visit->device->context, news ? KILN_LOG_WARNING : KILN_LOG_INFO, "%s: rejected %s: %s",
-             search->binding->key, trial->config, trial->rejection);
-    return KILN_OK;
+             search->binding->key, trial->config, rejection);
+    search->spoiled = visit->device->ops->synchronize(visit->stream) != KILN_OK ||
+                      (search->mandate->watcher && kiln_referee_breached(&search->referee));
+    if (!search->spoiled) return KILN_OK;
+    return KILN_FAIL(KILN_ERROR_DEVICE, "%s: the config %s faulted: %s", search->binding->key,
+                     trial->config, rejection);
 }
 
-/* A candidate disagrees with the anchor at full size. If the reference sides with the candidate, it
- * takes the anchor's place, and all that agreed with the anchor must face it too. If it does not,
- * the anchor stays: on some inputs no kernel is within tolerance, and they still deserve an answer.
- */
-static kiln_status arbitrate(struct search *search, const struct program *program) {
-    double error = 0;
-    KILN_TRY(kiln_workbench_expect(search->full, NULL));
-    kiln_status verdict = kiln_workbench_check(search->full, program, &error);
-    if (verdict) {
-        KILN_TRY(kiln_workbench_expect(search->full, search->anchor));
-        return verdict;
-    }
-    search->arbitrated = true;
-    for (int t = 0; t < search->trials.count - 1; t++) {
-        struct trial *trial = &search->trials.items[t];
-        if (trial->rejection) continue;
-        kiln_status status = kiln_batch_load(search->batch, search->candidate_of[t], &program);
-        if (!status) status = kiln_workbench_check(search->full, program, &error);
-        if (status) KILN_TRY(reject(search, trial, status));
-    }
-    return KILN_OK;
+static kiln_status judge_again(struct search *search, struct trial *trial) {
+    const struct program *program = NULL;
+    if (trial->rejection) return KILN_OK;
+    kiln_status status = load(search, trial->config, &program);
+    if (!status)
+        status = kiln_referee_judge(&search->referee, trial->config, program, &trial->error);
+    return status ? reject(search, trial, status) : KILN_OK;
 }
 
-/* The others could share a hole in the anchor's outputs, so only the reference can excuse one. */
-static kiln_status set_anchor(struct search *search, const struct program *program) {
-    double holes = 0, excused = 0;
-    KILN_TRY(kiln_workbench_expect(search->full, program));
-    KILN_TRY(kiln_workbench_unwritten(search->full, &holes));
-    if (holes > 0) {
-        KILN_TRY(kiln_workbench_expect(search->full, NULL));
-        KILN_TRY(kiln_workbench_unwritten(search->full, &excused));
-        if (holes > excused)
-            return KILN_FAIL(KILN_ERROR_MISMATCH, "it left %.0f elements unwritten",
-                             holes - excused);
-        KILN_TRY(kiln_workbench_expect(search->full, program));
-    }
-    search->anchor = program;
-    return KILN_OK;
-}
-
-static kiln_status check_at_full_size(struct search *search, const struct program *program) {
-    if (!search->anchor) return set_anchor(search, program);
-    double error = 0;
-    kiln_status status = kiln_workbench_check(search->full, program, &error);
-    return status == KILN_ERROR_MISMATCH && !search->arbitrated ? arbitrate(search, program)
-                                                                : status;
-}
+/* ---- Screening ------------------------------------------------------------------------------- */
 
 static kiln_status examine(struct search *search, const struct program *program,
                            struct trial *trial) {
     double samples[SAMPLES];
-    KILN_TRY(kiln_workbench_check(search->ragged, program, &trial->error));
-    KILN_TRY(check_at_full_size(search, program));
-    KILN_TRY(kiln_workbench_time(search->full, program, samples, SAMPLES));
+    KILN_TRY(kiln_referee_judge(&search->referee, trial->config, program, &trial->error));
+    KILN_TRY(kiln_workbench_time(search->referee.full, program, samples, SAMPLES));
     struct summary summary = kiln_summarize(samples, SAMPLES);
     trial->microseconds = summary.median;
     trial->spread = summary.spread;
@@ -186,123 +102,199 @@ static kiln_status examine(struct search *search, const struct program *program,
     return KILN_OK;
 }
 
+static kiln_status try_config(struct search *search, const char *config) {
+    const struct program *program = NULL;
+    kiln_status status = load(search, config, &program);
+    if (status == KILN_ERROR_UNAVAILABLE) return search->roster.borrows ? KILN_OK : status;
+    struct trial fresh = {.config = config};
+    bool overruled = search->referee.overruled;
+    if (!status) status = examine(search, program, &fresh);
+    if (status) KILN_TRY(reject(search, &fresh, status));
+    EACH_TRIAL (earlier, search) {
+        if (search->referee.overruled != overruled) KILN_TRY(judge_again(search, earlier));
+    }
+    if (!status) announce(search, &fresh);
+    search->trials.items[search->trials.count++] = fresh;
+    return KILN_OK;
+}
+
 static kiln_status screen(struct search *search) {
-    for (int i = 0; i < search->candidates.count; i++) {
+    const struct configs *queue = &search->roster.queue;
+    for (int i = 0; i < queue->count || kiln_roster_extend(&search->roster, &search->trials); i++) {
         /* What is compiling at the deadline has to be waited for anyway, and gets its chance. */
-        double late = fastest(&search->trials, false) ? kiln_now() - search->deadline : 0;
-        if (late > search->effort->seconds) break;
-        if (late > 0 && !kiln_batch_under_way(search->batch, i)) continue;
+        bool optional = i >= search->roster.essential && fastest(search, false);
+        double late = optional ? kiln_now() - search->deadline : 0;
+        bool skip = late > 0 && !kiln_batch_under_way(search->batch, queue->items[i]);
+        search->cut_short |= skip || late > search->mandate->seconds;
+        if (late > search->mandate->seconds) break;
+        if (skip) continue;
         kiln_log(search->visit->device->context, KILN_LOG_PROGRESS, "tuning %s: config %d of %d",
-                 search->binding->op, i + 1, search->candidates.count);
-        const struct program *program = NULL;
-        kiln_status status = kiln_batch_load(search->batch, i, &program);
-        if (status == KILN_ERROR_UNAVAILABLE && !search->may_compile) continue;
-        if (status == KILN_ERROR_UNAVAILABLE) return status;
-        search->candidate_of[search->trials.count] = i;
-        struct trial *trial = &search->trials.items[search->trials.count++];
-        *trial = (struct trial){.config = search->candidates.items[i]};
-        if (!status) status = examine(search, program, trial);
-        if (status) KILN_TRY(reject(search, trial, status));
+                 search->binding->op, search->mandate->verdicts.count + i + 1,
+                 search->mandate->verdicts.count + queue->count);
+        if (late <= 0) kiln_batch_foresee(search->batch, queue->items + i, queue->count - i);
+        KILN_TRY(try_config(search, queue->items[i]));
     }
     return KILN_OK;
 }
 
-static kiln_status run_finals(struct search *search, const struct trial **winner) {
+/* ---- The finals ------------------------------------------------------------------------------ */
+
+/* Leaves no finalists if one of them fails. */
+static kiln_status run_finals(struct search *search) {
     struct trial *finalists[FINALISTS];
-    const struct program *programs[FINALISTS];
-    double samples[FINALISTS][ROUNDS][SAMPLES];
+    double samples[FINALISTS][ROUNDS * SAMPLES];
     int count = 0;
     while (count < FINALISTS) {
-        struct trial *next = fastest(&search->trials, false);
+        struct trial *next = fastest(search, false);
         if (!next || (count && next->microseconds > CLEAR_LOSS * finalists[0]->microseconds)) break;
-        int candidate = search->candidate_of[next - search->trials.items];
-        KILN_TRY(kiln_batch_load(search->batch, candidate, &programs[count]));
-        kiln_batch_keep(search->batch, candidate);
         next->finalist = true;
         finalists[count++] = next;
     }
-    for (int round = 0; round < ROUNDS; round++)
-        for (int i = 0; i < count; i++)
-            KILN_TRY(kiln_workbench_time(search->full, programs[i], samples[i][round], SAMPLES));
+    for (int turn = 0; turn < ROUNDS * count; turn++) {
+        const struct program *program = NULL;
+        struct trial *trial = finalists[turn % count];
+        double *own = samples[turn % count] + turn / count * SAMPLES;
+        kiln_status status = load(search, trial->config, &program);
+        if (!status) status = kiln_workbench_time(search->referee.full, program, own, SAMPLES);
+        if (!status) continue;
+        for (int i = 0; i < count; i++) finalists[i]->finalist = false;
+        return reject(search, trial, status);
+    }
     for (int i = 0; i < count; i++) {
-        double all[ROUNDS * SAMPLES];
-        struct summary summary =
-            kiln_summarize(memcpy(all, samples[i], sizeof all), KILN_COUNT(all));
+        struct summary summary = kiln_summarize(samples[i], ROUNDS * SAMPLES);
         finalists[i]->microseconds = summary.median;
         finalists[i]->spread = summary.spread;
+        announce(search, finalists[i]);
     }
-    /* A near tie goes to the earlier config, so that noise does not decide. */
-    double enough = NEAR_TIE * fastest(&search->trials, true)->microseconds;
-    *winner = search->trials.items;
-    while (!(*winner)->finalist || (*winner)->microseconds > enough) ++*winner;
     return KILN_OK;
 }
 
-static kiln_status record(struct search *search, struct tuning *tuning) {
-    struct device *device = search->visit->device;
+/* A near tie goes to the earlier config, so that noise does not decide. */
+static const struct trial *champion(const struct search *search) {
+    double enough = NEAR_TIE * fastest(search, true)->microseconds;
+    const struct trial *trial = search->trials.items;
+    while (!trial->finalist || trial->microseconds > enough) trial++;
+    return trial;
+}
+
+static kiln_status describe(struct search *search, const struct trial *won, struct winner *winner) {
+    const struct device *device = search->visit->device;
     const struct program *program = NULL;
-    KILN_TRY(kiln_batch_load(
-        search->batch, search->candidate_of[tuning->winner - search->trials.items], &program));
-    struct digest fingerprint = kiln_digest(program->source, strlen(program->source));
-    struct winner winner = {.shape = kiln_shape_key(device, search->binding),
-                            .config = tuning->winner->config,
-                            .fingerprint = fingerprint.hex,
-                            .searched_scale = search->may_compile ? search->binding->scale
-                                                                  : search->borrowed_scale,
-                            .microseconds = tuning->winner->microseconds};
+    struct cost cost = {0};
+    KILN_TRY(kiln_batch_load(search->batch, won->config, &program));
+    if (search->mandate->effort != EFFORT_BRIEF && !device->target.simulated)
+        KILN_TRY(kiln_measure_cost(search->visit, search->binding,
+                                   kiln_workbench_frame(search->referee.full), &cost));
+    const struct roster *roster = &search->roster;
+    *winner = (struct winner){
+        .shape = kiln_shape_key(device, search->binding),
+        .config = won->config,
+        .fingerprint =
+            kiln_arena_format(search->arena, "%s", kiln_fingerprint(program->source).hex),
+        .binary = kiln_arena_format(search->arena, "%s",
+                                    kiln_binary_key(program->source, &device->target).hex),
+        .problem = search->binding->problem,
+        .target = kiln_arena_format(search->arena, "%s", kiln_spell_target(&device->target).text),
+        .effort = search->cut_short ? EFFORT_BRIEF : search->mandate->effort,
+        .microseconds = won->microseconds,
+        .floor_microseconds = 1e6 * cost.seconds,
+        .searched_scale = roster->borrows ? roster->borrowed_scale : search->binding->scale,
+    };
+    EACH_TRIAL (trial, search) {
+        if (strcmp(trial->config, roster->ranked.items[0]) == 0)
+            winner->untuned_microseconds = trial->microseconds;
+    }
+    return winner->fingerprint && winner->binary && winner->target ? KILN_OK : KILN_NO_MEMORY();
+}
+
+/* Binaries go first, so that whoever finds the winner finds its binary. That one is the newest. */
+static kiln_status record(struct search *search, struct tuning *tuning) {
+    kiln_context *context = search->visit->device->context;
+    const struct trial *won = champion(search);
+    begin(search, ACTIVITY_OWN, NULL);
+    KILN_TRY(describe(search, won, &tuning->winner));
+    EACH_TRIAL (trial, search) {
+        if (trial->finalist && trial != won) kiln_batch_keep(search->batch, trial->config);
+    }
+    kiln_batch_keep(search->batch, won->config);
     tuning->trials = search->trials;
-    if (search->trials.items[0].config == search->untuned && !search->trials.items[0].rejection)
-        tuning->untuned = search->trials.items;
-    tuning->stored = kiln_store_put_winner(device->context->store, &winner, &search->trials,
-                                           search->effort->offline);
-    kiln_log(device->context, KILN_LOG_INFO, "%s: %s won among %d configs, at %.1f us",
-             search->binding->key, winner.config, search->trials.count, winner.microseconds);
+    tuning->stored = kiln_store_put_winner(context->store, &tuning->winner, &search->trials,
+                                           search->mandate->replace);
+    kiln_log(context, KILN_LOG_INFO, "%s: %s won among %d configs, at %.1f us",
+             search->binding->key, won->config, search->trials.count, won->microseconds);
     return KILN_OK;
 }
+
+/* ---- The whole ------------------------------------------------------------------------------- */
 
 static kiln_status start_batch(struct search *search) {
+    const struct roster *roster = &search->roster;
+    KILN_TRY(kiln_batch_start(search->visit, search->binding,
+                              roster->borrows ? 0 : search->deadline, &search->batch));
+    kiln_batch_foresee(search->batch, roster->queue.items, roster->queue.count);
+    return KILN_OK;
+}
+
+/* Earlier verdicts stand. The first config that passed is the anchor again. */
+static kiln_status take_over(struct search *search) {
+    const struct trials *verdicts = &search->mandate->verdicts;
+    search->trials.items =
+        kiln_arena_alloc(search->arena, (size_t)search->roster.ranked.count, sizeof(struct trial));
+    if (!search->trials.items) return KILN_NO_MEMORY();
+    for (int i = 0; i < verdicts->count; i++) {
+        search->trials.items[search->trials.count] = verdicts->items[i];
+        search->trials.items[search->trials.count++].finalist = false;
+        if (verdicts->items[i].rejection) search->first_failure = KILN_ERROR_MISMATCH;
+    }
+    EACH_TRIAL (trial, search) {
+        if (!search->referee.anchor) KILN_TRY(judge_again(search, trial));
+    }
+    return KILN_OK;
+}
+
+/* The binaries that were to be borrowed are gone, or are no good here. */
+static kiln_status start_afresh(struct search *search) {
     kiln_batch_end(search->batch);
     search->batch = NULL;
+    search->roster.borrows = search->referee.overruled = false;
+    search->referee.anchor = NULL;
     search->trials.count = 0;
-    search->anchor = NULL;
-    search->arbitrated = false;
-    search->first_failure = KILN_OK;
-    return kiln_batch_start(search->visit, search->binding, &search->candidates,
-                            search->may_compile ? search->deadline : 0, &search->batch);
+    return start_batch(search);
 }
 
 static kiln_status conduct(struct search *search, const struct frame *given,
                            struct tuning *tuning) {
-    KILN_TRY(choose_candidates(search));
+    KILN_TRY(kiln_roster_open(search->visit->device, search->binding, search->mandate,
+                              search->arena, &search->roster));
     KILN_TRY(start_batch(search));
-    KILN_TRY(open_workbenches(search, given));
+    KILN_TRY(kiln_referee_open(search->visit, search->binding, given, search->mandate->watcher,
+                               search->arena, &search->referee));
+    KILN_TRY(take_over(search));
     KILN_TRY(screen(search));
-    if (!fastest(&search->trials, false) &&
-        !search->may_compile) { /* the binaries were not there */
-        search->may_compile = true;
-        KILN_TRY(start_batch(search));
+    if (search->roster.borrows && !fastest(search, false)) {
+        KILN_TRY(start_afresh(search));
         KILN_TRY(screen(search));
     }
-    if (!fastest(&search->trials, false))
-        return KILN_FAIL(search->first_failure, "%s: all %d configs failed. The first, %s: %s",
-                         search->binding->key, search->trials.count, search->trials.items[0].config,
-                         search->trials.items[0].rejection);
-    KILN_TRY(run_finals(search, &tuning->winner));
-    return record(search, tuning);
+    while (!fastest(search, true) && fastest(search, false)) KILN_TRY(run_finals(search));
+    if (fastest(search, true)) return record(search, tuning);
+    return KILN_FAIL(search->first_failure, "%s: all %d configs failed. The first, %s: %s",
+                     search->binding->key, search->trials.count, search->trials.items[0].config,
+                     search->trials.items[0].rejection);
 }
 
 kiln_status kiln_tune(const struct visit *visit, const struct binding *binding,
-                      const struct frame *given, const struct effort *effort, struct arena *arena,
+                      const struct frame *given, const struct mandate *mandate, struct arena *arena,
                       struct tuning *tuning) {
     struct search search = {.visit = visit,
                             .binding = binding,
-                            .effort = effort,
-                            .deadline = kiln_now() + effort->seconds,
+                            .mandate = mandate,
+                            .deadline = kiln_now() + mandate->seconds,
                             .arena = arena};
     *tuning = (struct tuning){0};
     kiln_status status = conduct(&search, given, tuning);
-    kiln_workbench_close(search.full);
-    kiln_workbench_close(search.ragged);
+    tuning->spoiled = search.spoiled;
+    begin(&search, ACTIVITY_OWN, NULL);
+    kiln_referee_close(&search.referee);
     kiln_batch_end(search.batch);
     return status;
 }

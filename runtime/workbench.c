@@ -44,6 +44,7 @@ struct workbench {
     struct fenced samples[KILN_MAX_TENSORS];
     struct output outputs[KILN_MAX_TENSORS];
     void *flush, *lanes;
+    bool breached;
     struct difference host_lanes[MAX_LANES];
     struct arena arena;
 };
@@ -183,9 +184,12 @@ static kiln_status run_fenced(struct workbench *bench, const struct program *pro
     for (int s = 0; !status && s < bench->binding->slot_count; s++)
         if (bench->outputs[s].own.block)
             status = check_guards(visit, &bench->outputs[s].own, bench->binding->slots[s].name);
+    bench->breached |= status == KILN_ERROR_MISMATCH;
     kiln_release(visit, workspace.block);
     return status;
 }
+
+bool kiln_workbench_breached(const struct workbench *bench) { return bench->breached; }
 
 static size_t lanes_for(size_t elements) {
     return elements / 64 < MAX_LANES ? elements / 64 + 1 : MAX_LANES;

@@ -29,6 +29,9 @@ kiln_status kiln_workbench_unwritten(struct workbench *bench, double *elements);
 kiln_status kiln_workbench_check(struct workbench *bench, const struct program *program,
                                  double *error);
 
+/* Whether any program has written beside its outputs or workspace, and so perhaps anywhere. */
+bool kiln_workbench_breached(const struct workbench *bench);
+
 /* Times `count` runs, with the L2 as the op asks. */
 kiln_status kiln_workbench_time(struct workbench *bench, const struct program *program,
                                 double *microseconds, int count);

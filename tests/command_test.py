@@ -14,6 +14,9 @@ class Usage(Case):
         for name in SUBCOMMANDS:
             self.assertIn(f"\n  {name} ", overview)
             self.assertIn("--json", self.kiln(name, "--help").stdout)
+        for action in "list", "show", "merge", "import", "export", "verify", "prune":
+            self.assertIn(f"\n  db {action} ", self.kiln("db", "--help").stdout)
+            self.assertIn(f"usage: kiln db {action} ", self.kiln("db", "--db", "any", action, "--help").stdout)
         self.assertRegex(self.kiln("--version").stdout, r"^kiln \d+\.\d+\.\d+\n$")
 
     def test_bad_usage(self):

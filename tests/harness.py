@@ -3,10 +3,13 @@
 import json
 import os
 import re
+import shutil
+import sqlite3
 import subprocess
 import sys
 import tempfile
 import unittest
+from contextlib import closing
 from pathlib import Path
 
 import numpy as np
@@ -58,14 +61,17 @@ class Case(unittest.TestCase):
         self.folder = Path(folder.name)
         self.out = self.folder / "out.safetensors"
 
-    def kiln(self, *words, status=0, **env):
-        env = {**os.environ, "KILN_DB": self.database, "KILN_OP_PATH": str(TESTS / "ops"), **env}
+    def environment(self, **env):
+        return {**os.environ, "KILN_DB": self.database, "KILN_OP_PATH": str(TESTS / "ops"), **env}
+
+    def kiln(self, *words, status=0, stdin=None, **env):
         done = subprocess.run(
             [KILN, *map(str, words)],
             capture_output=True,
+            input=stdin,
             text=True,
             errors="replace",
-            env=env,
+            env=self.environment(**env),
             cwd=self.folder,
             check=False,
         )
@@ -101,6 +107,35 @@ class Case(unittest.TestCase):
     def run_op(self, problem, **tensors):
         self.kiln(*self.run_words(problem, tensors))
         return load(self.out)
+
+
+class MockCase(Case):
+    """The device `cuda` is the mock driver's. Each test has its own database, and its own ops to edit."""
+
+    def setUp(self):
+        super().setUp()
+        self.database = str(self.folder / "kiln.db")
+        shutil.copytree(TESTS / "ops", self.folder / "ops")
+        (self.folder / "driver").mkdir()
+        shutil.copy(os.environ.get("KILN_MOCK", "build/libmock.so"), self.folder / "driver/libcuda.so.1")
+
+    def environment(self, **env):
+        driver = self.folder / "driver"
+        libraries = os.pathsep.join(filter(None, [str(driver), os.environ.get("LD_LIBRARY_PATH")]))
+        mock = {"LD_LIBRARY_PATH": libraries, "KILN_NVRTC": str(driver / "libcuda.so.1"), "KILN_OP_PATH": "ops"}
+        return super().environment(**{**mock, **env})
+
+    def edit_op(self, old, new):
+        op = self.folder / "ops/test/valley.lua"
+        self.assertIn(old, op.read_text())
+        op.write_text(op.read_text().replace(old, new))
+
+    def sql(self, statement, *values, db="kiln.db"):
+        with closing(sqlite3.connect(self.folder / db, timeout=30)) as connection, connection:
+            return connection.execute(statement, values).fetchall()
+
+    def winners(self, db="kiln.db"):
+        return {(row["device"], row["key"]): row["config"] for row in self.report("db", "list", "--db", db)["winners"]}
 
 
 def main():

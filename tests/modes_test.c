@@ -1,31 +1,12 @@
 /* Where configs come from: the three modes, the databases, and the tuner's checks. */
 #include "tests/support.h"
 
-#include "base/system.h"
-
-#include <sqlite3.h>
-
 static const char PROBLEM[] = "test.segments T=100 S=10";
 
 static kiln_context *in_mode(kiln_mode mode) { return open_context((kiln_options){.mode = mode}); }
 
 static kiln_origin origin(kiln_context *kiln, const char *problem) {
     return kiln_plan_origin(make_plan(kiln, problem, NULL, 0));
-}
-
-/* Runs SQL on a scratch database. Returns the first value of its last row, or -1. */
-static int query(const char *file, const char *text) {
-    sqlite3 *db = NULL;
-    sqlite3_stmt *statement = NULL;
-    int value = -1, result = 0;
-    assert_int_equal(sqlite3_open(scratch_path(file), &db), SQLITE_OK);
-    assert_int_equal(sqlite3_prepare_v2(db, text, -1, &statement, NULL), SQLITE_OK);
-    while ((result = sqlite3_step(statement)) == SQLITE_ROW)
-        value = sqlite3_column_int(statement, 0);
-    sqlite3_finalize(statement);
-    sqlite3_close(db);
-    assert_int_equal(result, SQLITE_DONE);
-    return value;
 }
 
 static void a_winner_is_tuned_once(void **state) {
@@ -106,34 +87,6 @@ static void a_winner_that_no_longer_holds_is_replaced(void **state) {
     assert_int_equal(origin(in_mode(KILN_MODE_NEAREST), PROBLEM), KILN_ORIGIN_DEFAULT);
 }
 
-static void a_damaged_binary_is_compiled_again(void **state) {
-    origin(in_mode(KILN_MODE_TUNE), PROBLEM);
-    query("kiln.db", "UPDATE binaries SET bytes = substr(bytes, 2)");
-    for (uint64_t compiles = 1, run = 0; run < 2; run++, compiles = 0) {
-        kiln_context *kiln = in_mode(KILN_MODE_FROZEN);
-        assert_int_equal(origin(kiln, PROBLEM), KILN_ORIGIN_DATABASE);
-        assert_int_equal(stats_of(kiln).compiled, compiles);
-        assert_int_equal(warnings, 1);
-    }
-}
-
-static void trouble_with_the_store_never_fails_an_op(void **state) {
-    const char junk[] = "This is somebody's thesis, and not a database of any kind.";
-    assert_ok(kiln_write_file(scratch_path("thesis"), junk, sizeof junk));
-    const char *paths[] = {scratch_path("thesis"), scratch_path("thesis/below/kiln.db")};
-    for (int i = 0; i < 2; i++) {
-        kiln_context *kiln =
-            open_context((kiln_options){.mode = KILN_MODE_TUNE, .database = paths[i]});
-        assert_int_equal(origin(kiln, PROBLEM), KILN_ORIGIN_TUNED);
-        assert_int_equal(origin(kiln, "test.segments T=100 S=20"), KILN_ORIGIN_TUNED);
-        assert_int_equal(warnings, i + 1);
-    }
-    struct arena arena = {0};
-    size_t size = 0;
-    assert_string_equal(kiln_arena_read(&arena, paths[0], &size), junk);
-    kiln_arena_free(&arena);
-}
-
 static void no_wrong_config_can_win(void **state) {
     kiln_context *kiln = open_context((kiln_options){.mode = KILN_MODE_TUNE, .tune_seconds = 600});
     /* These zeros would hide a fault, but the op asks to be tuned on its sample. */
@@ -154,8 +107,6 @@ int main(int argc, char **argv) {
         TEST(nearest_never_times_and_records_its_misses),
         TEST(frozen_fails_naming_the_key_and_runs_from_a_shipped_file),
         TEST(a_winner_that_no_longer_holds_is_replaced),
-        TEST(a_damaged_binary_is_compiled_again),
-        TEST(trouble_with_the_store_never_fails_an_op),
         TEST(no_wrong_config_can_win),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

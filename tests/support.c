@@ -4,12 +4,13 @@
 #include "runtime/driver.h"
 
 #include <ftw.h>
+#include <sqlite3.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
 const char *device = "sim";
-int warnings;
+atomic_int warnings;
 
 static struct {
     struct arena arena;
@@ -77,6 +78,20 @@ kiln_stats stats_of(kiln_context *kiln) {
     kiln_stats stats = {.size = sizeof stats};
     assert_ok(kiln_context_stats(kiln, &stats));
     return stats;
+}
+
+int query(const char *file, const char *text) {
+    sqlite3 *db = NULL;
+    sqlite3_stmt *statement = NULL;
+    int value = -1, result = 0;
+    assert_int_equal(sqlite3_open(scratch_path(file), &db), SQLITE_OK);
+    assert_int_equal(sqlite3_prepare_v2(db, text, -1, &statement, NULL), SQLITE_OK);
+    while ((result = sqlite3_step(statement)) == SQLITE_ROW)
+        value = sqlite3_column_int(statement, 0);
+    sqlite3_finalize(statement);
+    sqlite3_close(db);
+    assert_int_equal(result, SQLITE_DONE);
+    return value;
 }
 
 kiln_plan *make_plan(kiln_context *kiln, const char *problem, const kiln_arg *args, size_t count) {

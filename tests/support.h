@@ -7,6 +7,7 @@
 
 #include <setjmp.h>
 #include <stdarg.h>
+#include <stdatomic.h>
 #include <stdbool.h>
 
 #include <cmocka.h>
@@ -28,7 +29,10 @@ void *scratch_memory(size_t count, size_t size);
 /* Fills in the size, and unless they are set the device, the test ops and a scratch database. */
 kiln_context *open_context(kiln_options options);
 kiln_stats stats_of(kiln_context *kiln);
-extern int warnings;
+extern atomic_int warnings;
+
+/* Runs SQL on a scratch database. Returns the first value of its last row, or -1. */
+int query(const char *file, const char *text);
 
 /* A plan that lasts until the test ends. */
 kiln_plan *make_plan(kiln_context *kiln, const char *problem, const kiln_arg *args, size_t count);

@@ -18,8 +18,13 @@ static struct tunedb *open_scratch(void) {
 
 static struct winner winner_at(const char *key, const char *model, double scale,
                                const char *config) {
-    return (struct winner){
-        {key, model, 1, "op", "family", scale}, config, "print", 1.5, scale, NULL};
+    return (struct winner){.shape = {key, model, 1, "op", "family", scale},
+                           .config = config,
+                           .fingerprint = "print",
+                           .binary = config,
+                           .problem = key,
+                           .target = "",
+                           .microseconds = 1.5};
 }
 
 static void the_first_winner_stands_unless_replaced(void **state) {
@@ -35,7 +40,7 @@ static void the_first_winner_stands_unless_replaced(void **state) {
     assert_ok(kiln_tunedb_put_winner(other, &second, &(struct trials){0}, false));
     assert_ok(kiln_tunedb_winner(other, &first.shape, &arena, &found));
     assert_string_equal(found.config, "a=1");
-    assert_ok(kiln_tunedb_finalists(other, &first.shape, &arena, &finalists));
+    assert_ok(kiln_tunedb_trials(other, &first.shape, true, &arena, &finalists));
     assert_int_equal(finalists.count, 2);
     assert_string_equal(finalists.items[0].config, "a=3");
 
@@ -98,7 +103,7 @@ static void reading_creates_and_changes_nothing(void **state) {
     assert_int_not_equal(access(scratch_path("absent.db"), F_OK), 0);
     assert_ok(kiln_write_file(scratch_path("empty.db"), "", 0));
     assert_ok(kiln_tunedb_open(scratch_path("empty.db"), TUNEDB_SHIPPED, &db));
-    assert_ok(kiln_tunedb_all_winners(db, &arena, &winners));
+    assert_ok(kiln_tunedb_winners(db, NULL, &arena, &winners));
     assert_int_equal(winners.count, 0);
     kiln_tunedb_close(db);
     assert_non_null(kiln_arena_read(&arena, scratch_path("empty.db"), &size));
@@ -117,11 +122,11 @@ static void format_1_opens_whole(void **state) {
         struct binary binary;
         assert_ok(kiln_write_file(scratch_path("old.db"), bytes, size));
         assert_ok(kiln_tunedb_open(scratch_path("old.db"), access, &db));
-        assert_ok(kiln_tunedb_all_winners(db, &arena, &winners));
+        assert_ok(kiln_tunedb_winners(db, NULL, &arena, &winners));
         assert_int_equal(winners.count, 1);
         assert_string_equal(winners.items->shape.key, "conv.neighbors N=131072 D=4");
         assert_string_equal(winners.items->config, "block=128,slack=16");
-        assert_ok(kiln_tunedb_finalists(db, &winners.items->shape, &arena, &finalists));
+        assert_ok(kiln_tunedb_trials(db, &winners.items->shape, true, &arena, &finalists));
         assert_int_equal(finalists.count, 4);
         assert_ok(kiln_tunedb_binary(db, "256f2f467ca801fab5d27a598ace85bc", &arena, &binary));
         assert_int_equal(binary.size, 5144);

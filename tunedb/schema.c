@@ -8,13 +8,15 @@
  * winners   The config for a shape key on a device model, under a version of the op's space.
  *           `family` and `scale` find the winners of other buckets, and `searched_scale` is the
  *           bucket for which its candidates were compiled. `fingerprint` is the hash of the source
- *           that won, and tells whether the template has changed since.
+ *           that won, and tells whether the template has changed since. `binary` is the key of
+ *           that source's binary, `problem` what it was timed on, and `effort` an enum effort.
+ * devices   Each model's limits, with which its winners' sources can be made again on any machine.
  * trials    Every config of the search behind a winner. They come and go with that winner.
  * binaries  Compiled code, under the hash of its source, options and target.
  * misses    Keys that the `nearest` mode served without a winner.
  *
  * Nothing in a file names a path or a host. Times are UTC. */
-#include "tunedb/connection.h"
+#include "tunedb/sql.h"
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -44,63 +46,73 @@ static const char *const migrations[] = {
     "CREATE TABLE misses ("
     "  key TEXT NOT NULL, device TEXT NOT NULL, problem TEXT NOT NULL, count INTEGER NOT NULL,"
     "  PRIMARY KEY (key, device)) WITHOUT ROWID;",
+
+    "ALTER TABLE winners ADD COLUMN binary TEXT NOT NULL DEFAULT '';"
+    "ALTER TABLE winners ADD COLUMN problem TEXT NOT NULL DEFAULT '';"
+    "ALTER TABLE winners ADD COLUMN effort INTEGER NOT NULL DEFAULT 0;"
+    "ALTER TABLE winners ADD COLUMN untuned_microseconds REAL NOT NULL DEFAULT 0;"
+    "ALTER TABLE winners ADD COLUMN floor_microseconds REAL NOT NULL DEFAULT 0;"
+    "UPDATE winners SET problem = key;"
+    "CREATE TABLE devices (device TEXT PRIMARY KEY NOT NULL, target TEXT NOT NULL) WITHOUT ROWID;",
 };
 
 enum { FORMAT = KILN_COUNT(migrations) };
 
-kiln_status kiln_tunedb_failure(struct tunedb *db) {
-    if (sqlite3_errcode(db->sql) == SQLITE_NOMEM) return KILN_NO_MEMORY();
-    bool busy = sqlite3_errcode(db->sql) == SQLITE_BUSY;
-    return KILN_FAIL(busy ? KILN_ERROR_UNAVAILABLE : KILN_ERROR_IO, "%s: %s", db->path,
-                     sqlite3_errmsg(db->sql));
+struct header {
+    int id, format, tables;
+    double claimed_bytes, file_bytes;
+};
+
+/* The file is measured while the query holds its lock, so no writer is at work. */
+static void read_header(struct row *row, void *item) {
+    struct header *header = item;
+    sqlite3_file *file = NULL;
+    sqlite3_int64 size = INT64_MAX; /* for a copy in memory */
+    sqlite3_file_control(sqlite3_db_handle(row->statement), "main", SQLITE_FCNTL_FILE_POINTER,
+                         &file);
+    if (file && file->pMethods) file->pMethods->xFileSize(file, &size);
+    header->id = kiln_row_int(row);
+    header->format = kiln_row_int(row);
+    header->tables = kiln_row_int(row);
+    header->claimed_bytes = kiln_row_real(row);
+    header->file_bytes = (double)size;
 }
 
-kiln_status kiln_tunedb_execute(struct tunedb *db, const char *statements) {
-    return sqlite3_exec(db->sql, statements, NULL, NULL, NULL) == SQLITE_OK
-               ? KILN_OK
-               : kiln_tunedb_failure(db);
-}
-
-kiln_status kiln_tunedb_conclude(struct tunedb *db, kiln_status status) {
-    if (!status) status = kiln_tunedb_execute(db, "COMMIT");
-    if (status) sqlite3_exec(db->sql, "ROLLBACK", NULL, NULL, NULL);
-    return status;
-}
-
-/* The file's format, which is 0 for an empty one. Refuses any that this code cannot use. */
+/* The file's format, which is 0 for an empty one. Refuses any that this code cannot use. SQLite
+ * itself overlooks a cut within the last page, and takes a file of one byte for an empty one. */
 static kiln_status read_format(struct tunedb *db, int *format) {
-    sqlite3_stmt *query = NULL;
-    kiln_status status = KILN_OK;
-    if (sqlite3_prepare_v2(db->sql,
-                           "SELECT application_id, user_version, (SELECT count(*) FROM "
-                           "sqlite_master) FROM pragma_application_id, pragma_user_version",
-                           -1, &query, NULL) != SQLITE_OK ||
-        sqlite3_step(query) != SQLITE_ROW) {
-        status = kiln_tunedb_failure(db);
-    } else {
-        int id = sqlite3_column_int(query, 0);
-        *format = sqlite3_column_int(query, 1);
-        bool empty = !id && !*format && !sqlite3_column_int(query, 2);
-        if (!empty && (id != APPLICATION_ID || *format < 1))
-            status = KILN_FAIL(KILN_ERROR_IO, "%s is not a Kiln database", db->path);
-        else if (*format > FORMAT)
-            status = KILN_FAIL(KILN_ERROR_IO, "%s has format %d, but this Kiln reads up to %d",
-                               db->path, *format, FORMAT);
-    }
-    sqlite3_finalize(query);
-    return status;
+    struct results found = {
+        .read = read_header, .size = sizeof(struct header), .arena = &db->arena};
+    KILN_TRY(kiln_sql_run(db, &found,
+                          "SELECT application_id, user_version, (SELECT count(*) FROM "
+                          "sqlite_master), page_count * page_size FROM pragma_application_id, "
+                          "pragma_user_version, pragma_page_count, pragma_page_size",
+                          ""));
+    const struct header *header = found.items;
+    *format = header->format;
+    struct stat about;
+    bool empty = !header->id && !header->format && !header->tables &&
+                 (stat(db->path, &about) != 0 || about.st_size != 1);
+    if (!empty && (header->id != APPLICATION_ID || header->format < 1))
+        return KILN_FAIL(KILN_ERROR_IO, "%s is not a Kiln database", db->path);
+    if (header->format > FORMAT)
+        return KILN_FAIL(KILN_ERROR_IO, "%s has format %d, but this Kiln reads up to %d", db->path,
+                         header->format, FORMAT);
+    if (!empty && header->file_bytes < header->claimed_bytes)
+        return KILN_FAIL(KILN_ERROR_IO, "%s is cut off: it has %.0f of its %.0f bytes", db->path,
+                         header->file_bytes, header->claimed_bytes);
+    return KILN_OK;
 }
 
 static kiln_status migrate(struct tunedb *db) {
-    KILN_TRY(kiln_tunedb_execute(db, "BEGIN IMMEDIATE"));
+    KILN_TRY(kiln_tunedb_begin(db));
     int format = 0;
     kiln_status status = read_format(db, &format); /* another process may have got here first */
-    for (; !status && format < FORMAT; format++)
-        status = kiln_tunedb_execute(db, migrations[format]);
+    for (; !status && format < FORMAT; format++) status = kiln_sql_script(db, migrations[format]);
     char stamp[96];
     snprintf(stamp, sizeof stamp, "PRAGMA application_id = %d; PRAGMA user_version = %d",
              APPLICATION_ID, FORMAT);
-    if (!status) status = kiln_tunedb_execute(db, stamp);
+    if (!status) status = kiln_sql_script(db, stamp);
     return kiln_tunedb_conclude(db, status);
 }
 
@@ -114,7 +126,7 @@ static kiln_status move_to_memory(struct tunedb *db) {
     sqlite3_backup_finish(backup);
     sqlite3_close(db->sql);
     db->sql = copy;
-    return copied ? KILN_OK : kiln_tunedb_failure(db);
+    return copied ? KILN_OK : kiln_sql_failure(db);
 }
 
 static void make_folders(char *path) {
@@ -140,25 +152,35 @@ static kiln_status open_file(struct tunedb *db, const char *path, enum tunedb_ac
     db->path = own_path;
     if (access == TUNEDB_WRITE) make_folders(own_path);
 
-    int mode =
-        access == TUNEDB_WRITE ? SQLITE_OPEN_READWRITE | SQLITE_OPEN_CREATE : SQLITE_OPEN_READONLY;
-    if (sqlite3_open_v2(uri, &db->sql, mode | SQLITE_OPEN_URI, NULL) != SQLITE_OK)
+    /* Even a reader may have to roll a journal back. SQLite settles for less where it must. */
+    static const int modes[] = {[TUNEDB_WRITE] = SQLITE_OPEN_READWRITE | SQLITE_OPEN_CREATE,
+                                [TUNEDB_READ] = SQLITE_OPEN_READWRITE,
+                                [TUNEDB_SHIPPED] = SQLITE_OPEN_READONLY};
+    if (sqlite3_open_v2(uri, &db->sql, modes[access] | SQLITE_OPEN_URI, NULL) != SQLITE_OK)
         return sqlite3_system_errno(db->sql) ? KILN_FAIL(KILN_ERROR_IO, "cannot open %s: %s", path,
                                                          strerror(sqlite3_system_errno(db->sql)))
-                                             : kiln_tunedb_failure(db);
+                                             : kiln_sql_failure(db);
     sqlite3_busy_timeout(db->sql, BUSY_MILLISECONDS);
 
     int format = 0;
     KILN_TRY(read_format(db, &format));
-    if (format == FORMAT) return KILN_OK;
-    if (access != TUNEDB_WRITE) KILN_TRY(move_to_memory(db));
-    return migrate(db);
+    db->writable = access == TUNEDB_WRITE && !sqlite3_db_readonly(db->sql, "main");
+    if (db->writable) return format == FORMAT ? KILN_OK : migrate(db);
+    if (format < FORMAT) {
+        KILN_TRY(move_to_memory(db));
+        KILN_TRY(migrate(db));
+    }
+    return kiln_sql_script(db, "PRAGMA query_only = true");
 }
 
 kiln_status kiln_tunedb_open(const char *path, enum tunedb_access access, struct tunedb **db) {
     struct tunedb *made = calloc(1, sizeof *made);
     if (!made) return KILN_NO_MEMORY();
-    pthread_mutex_init(&made->lock, NULL);
+    pthread_mutexattr_t recursive;
+    pthread_mutexattr_init(&recursive);
+    pthread_mutexattr_settype(&recursive, PTHREAD_MUTEX_RECURSIVE);
+    pthread_mutex_init(&made->lock, &recursive);
+    pthread_mutexattr_destroy(&recursive);
     kiln_status status = open_file(made, path, access);
     if (status)
         kiln_tunedb_close(made);
@@ -174,3 +196,19 @@ void kiln_tunedb_close(struct tunedb *db) {
     kiln_arena_free(&db->arena);
     free(db);
 }
+
+static void read_text(struct row *row, void *item) { *(const char **)item = kiln_row_text(row); }
+
+kiln_status kiln_tunedb_check(struct tunedb *db) {
+    struct results found = {.read = read_text, .size = sizeof(char *), .arena = &db->arena};
+    KILN_TRY(kiln_sql_run(db, &found, "PRAGMA integrity_check(1)", ""));
+    const char *verdict = *(const char **)found.items;
+    if (strcmp(verdict, "ok") == 0) return KILN_OK;
+    return KILN_FAIL(KILN_ERROR_IO, "%s is damaged: %s", db->path, verdict);
+}
+
+kiln_status kiln_tunedb_check_writable(struct tunedb *db) {
+    return db->writable ? KILN_OK : KILN_FAIL(KILN_ERROR_IO, "%s is read-only", db->path);
+}
+
+kiln_status kiln_tunedb_compact(struct tunedb *db) { return kiln_sql_script(db, "VACUUM"); }

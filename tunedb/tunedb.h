@@ -2,7 +2,7 @@
  * the format. A handle may be shared by threads, and a file by processes.
  *
  * Trouble with the file is KILN_ERROR_IO, but a lock that outlasts the wait for it is
- * KILN_ERROR_UNAVAILABLE. Finding nothing is no failure. */
+ * KILN_ERROR_UNAVAILABLE. Finding nothing is no failure. Results are allocated in `arena`. */
 #ifndef KILN_TUNEDB_TUNEDB_H
 #define KILN_TUNEDB_TUNEDB_H
 
@@ -10,17 +10,35 @@
 
 #include <stdbool.h>
 
+/* ---- schema.c and sql.c: files and transactions ---------------------------------------------- */
+
 struct tunedb;
 
 enum tunedb_access {
     TUNEDB_WRITE,  /* creates the file and its folders, and upgrades an older format */
-    TUNEDB_READ,   /* changes nothing */
+    TUNEDB_READ,   /* changes nothing, but for rolling back what a dead writer left half done */
     TUNEDB_SHIPPED /* and takes no locks, since such a file is only ever replaced by rename */
 };
 
-/* A file that is newer than this code, or is not Kiln's, is refused and left untouched. */
+/* A file that is newer than this code, cut off or not Kiln's is refused and left untouched. */
 kiln_status kiln_tunedb_open(const char *path, enum tunedb_access access, struct tunedb **db);
 void kiln_tunedb_close(struct tunedb *db);
+
+/* Reads every page, and fails if the file's structure is damaged. */
+kiln_status kiln_tunedb_check(struct tunedb *db);
+
+/* Fails if the file was opened read-only, for want of the right to write. */
+kiln_status kiln_tunedb_check_writable(struct tunedb *db);
+
+/* Gives the space of deleted rows back to the file system. */
+kiln_status kiln_tunedb_compact(struct tunedb *db);
+
+/* Each write is all or nothing. Between these two, all of them together are: `conclude` commits if
+ * `status` is KILN_OK, and otherwise rolls back. In pairs that nest, the outermost decides. */
+kiln_status kiln_tunedb_begin(struct tunedb *db);
+kiln_status kiln_tunedb_conclude(struct tunedb *db, kiln_status status);
+
+/* ---- winners.c ------------------------------------------------------------------------------- */
 
 /* What a winner is stored under, and what relates it to others. */
 struct shape_key {
@@ -30,13 +48,31 @@ struct shape_key {
     double scale;
 };
 
+/* How far a search went. Files hold these numbers. */
+enum effort {
+    EFFORT_BRIEF = 0, /* made at run time, or cut short */
+    EFFORT_QUICK = 1,
+    EFFORT_NORMAL = 2,
+    EFFORT_EXHAUSTIVE = 3
+};
+
+/* A text that is not known is "", and such a time is 0. */
 struct winner {
     struct shape_key shape;
-    const char *config; /* NULL where there is none */
-    const char *fingerprint;
-    double microseconds;
+    const char *config;      /* NULL where there is none */
+    const char *fingerprint; /* of its source */
+    const char *binary;      /* the key of that source's binary */
+    const char *problem;     /* the one of the key's problems that it was timed on */
+    const char *target;      /* what the generator must know of the device, as it spells that */
+    enum effort effort;
+    double microseconds, untuned_microseconds, floor_microseconds;
     double searched_scale; /* of the search that compiled it, which may be a neighbour's */
-    const char *tuned_at;
+    const char *tuned_at;  /* NULL, to be stored, is now */
+};
+
+struct winners {
+    struct winner *items;
+    int count;
 };
 
 struct trial {
@@ -46,35 +82,35 @@ struct trial {
     double microseconds, spread, error;
 };
 
-kiln_status kiln_tunedb_winner(struct tunedb *db, const struct shape_key *shape,
-                               struct arena *arena, struct winner *winner);
-
-/* Each array of results is allocated in `arena`. */
-struct winners {
-    struct winner *items;
-    int count;
-};
-
 struct trials {
     struct trial *items;
     int count;
 };
 
+kiln_status kiln_tunedb_winner(struct tunedb *db, const struct shape_key *shape,
+                               struct arena *arena, struct winner *winner);
+
 /* A few winners of the same family: this device's first, and the nearest in scale first. */
 kiln_status kiln_tunedb_relatives(struct tunedb *db, const struct shape_key *shape,
                                   struct arena *arena, struct winners *winners);
 
-kiln_status kiln_tunedb_all_winners(struct tunedb *db, struct arena *arena,
-                                    struct winners *winners);
+/* The winners of one key on any device and of any space, or if `key` is NULL all of them. They come
+ * in order of device, family and scale. */
+kiln_status kiln_tunedb_winners(struct tunedb *db, const char *key, struct arena *arena,
+                                struct winners *winners);
 
-/* The finalists of the search that chose a winner, fastest first. */
-kiln_status kiln_tunedb_finalists(struct tunedb *db, const struct shape_key *shape,
-                                  struct arena *arena, struct trials *trials);
+/* The search that chose a winner: its finalists, then unless `finalists_only` the other configs
+ * that it timed, each fastest first, and then those that it rejected. */
+kiln_status kiln_tunedb_trials(struct tunedb *db, const struct shape_key *shape,
+                               bool finalists_only, struct arena *arena, struct trials *trials);
 
-/* Stores a winner with its trials and forgets its miss, all or nothing. An earlier winner stands,
- * unless `replace`. */
+/* Stores a winner with its trials and forgets its miss. An earlier one stands, unless `replace`. */
 kiln_status kiln_tunedb_put_winner(struct tunedb *db, const struct winner *winner,
                                    const struct trials *trials, bool replace);
+
+kiln_status kiln_tunedb_drop_winner(struct tunedb *db, const struct shape_key *shape);
+
+/* ---- binaries.c ------------------------------------------------------------------------------ */
 
 struct binary {
     const char *key, *target, *compiler;
@@ -82,10 +118,25 @@ struct binary {
     size_t size;
 };
 
+struct binaries {
+    struct binary *items;
+    int count;
+};
+
 /* Fails with KILN_ERROR_MISMATCH if the stored bytes do not match their checksum. */
 kiln_status kiln_tunedb_binary(struct tunedb *db, const char *key, struct arena *arena,
                                struct binary *binary);
-kiln_status kiln_tunedb_put_binary(struct tunedb *db, const struct binary *binary);
+
+/* Their keys and sizes alone, the oldest first. */
+kiln_status kiln_tunedb_binaries(struct tunedb *db, struct arena *arena, struct binaries *binaries);
+
+/* Stores a binary, and drops others until all take `limit` bytes at most: first those that are no
+ * winner's, and the oldest first. The limit may be INFINITY. */
+kiln_status kiln_tunedb_put_binary(struct tunedb *db, const struct binary *binary, double limit);
+
+kiln_status kiln_tunedb_drop_binary(struct tunedb *db, const char *key);
+
+/* ---- misses.c -------------------------------------------------------------------------------- */
 
 struct miss {
     const char *key, *device;
@@ -98,7 +149,21 @@ struct misses {
     int count;
 };
 
-kiln_status kiln_tunedb_put_miss(struct tunedb *db, const struct miss *miss);
-kiln_status kiln_tunedb_all_misses(struct tunedb *db, struct arena *arena, struct misses *misses);
+/* Adds to the key's count, or with `merging` keeps the greater, so that merging twice is harmless.
+ */
+kiln_status kiln_tunedb_put_miss(struct tunedb *db, const struct miss *miss, bool merging);
+
+/* The commonest first. */
+kiln_status kiln_tunedb_misses(struct tunedb *db, struct arena *arena, struct misses *misses);
+
+kiln_status kiln_tunedb_drop_miss(struct tunedb *db, const char *key, const char *device);
+
+/* ---- lease.c --------------------------------------------------------------------------------- */
+
+/* Waits up to `seconds` until nobody else is tuning this key for this file. Returns what to give to
+ * kiln_tunedb_release, which is -1 if no lease was had. A lease only saves work, so that is no
+ * failure. */
+int kiln_tunedb_lease(struct tunedb *db, const struct shape_key *shape, double seconds);
+void kiln_tunedb_release(int lease);
 
 #endif

@@ -7,6 +7,7 @@ local contract = require "lib.core.contract"
 local cuda = require "lib.template"
 local describe = require "lib.core.describe"
 local emit = require "lib.core.emit"
+local expand = require "lib.core.expand"
 local faces = require "lib.core.call"
 local space = require "lib.core.space"
 
@@ -16,7 +17,11 @@ local verbs = {}
 
 function verbs.bind(request) return contract(bind(request)) end
 
+function verbs.expand(request) return { problems = expand(request.problem, request.most) } end
+
 function verbs.describe(request) return request.problem and describe.op(bind(request)) or describe.all() end
+
+function verbs.pins(request) return space.parse(bind(request), request.config) end
 
 function verbs.configs(request)
     return { configs = space.rank(bind(request), complete_target(request.target), request.config) }

@@ -43,7 +43,10 @@ function space.value_names(knob)
 end
 
 ---The knobs that `text` sets, which may be only some.
-local function parse(call, text)
+---@param call Call
+---@param text string
+---@return Config
+function space.parse(call, text)
     local knobs, config = call.op.space.knobs, {}
     local names = settings.names(knobs)
     for part in text:gmatch "[^,%s]+" do
@@ -83,7 +86,7 @@ end
 ---@param text string
 ---@return Config
 function space.read(call, p, text)
-    local config = errors.strict(parse(call, text), "knob")
+    local config = errors.strict(space.parse(call, text), "knob")
     for _, knob in ipairs(call.op.space.knobs) do
         if applies(knob, config) ~= (rawget(config, knob[1]) ~= nil) then
             errors.refuse("%s: config %s should %s %s", call.name, errors.quote(text),
@@ -119,7 +122,7 @@ end
 function space.rank(call, target, pins)
     local declared, found, reasons = call.op.space, {}, {}
     local symbolic, bucketed = faces.view(call, target), faces.view(call, target, faces.bucket)
-    enumerate(declared.knobs, parse(call, pins or ""), function(config)
+    enumerate(declared.knobs, space.parse(call, pins or ""), function(config)
         local against = objection(call, symbolic, config)
         if against and not reasons[against] then reasons[against], reasons[#reasons + 1] = true, against end
         if against then return end

@@ -1,13 +1,13 @@
 -- y = 2 * x, by way of shared memory, with a knob for each way of getting it wrong. The only right
 -- config is ranked last and is the slowest. With `simulated=true`, the faults are those that a GPU
--- would hang on, die of or get away with.
+-- would hang on, die of or get away with. With `fatal=true`, some take their process with them.
 local cuda = require "lib.template"
 local expr = require "lib.expr"
 
 local KERNEL = cuda [[
     enum { wrong, one_wrong, unwritten, overrun, underrun, workspace_overrun, only_when_large, hole_when_large,
            stale_workspace, no_barrier, no_wait, early_refill, unset_shared, misaligned, beyond_shared,
-           deadlock, split_warp, no_phase_wait, lost_arrival, none };
+           deadlock, split_warp, no_phase_wait, lost_arrival, hang, wild_write, none };
     constexpr int fault = ${fault};
     const i64 i = i64(blockIdx.x) * 64 + threadIdx.x, mirrored = i ^ 63;
     f32* const staged = (f32*)shared_memory();
@@ -35,6 +35,8 @@ local KERNEL = cuda [[
     }
     if (i >= N) return;
 
+    while (fault == hang && *(const volatile f32*)x > 0) {}
+    if (fault == wild_write) *(volatile f32*)(8 * i + 8) = value;
     if (fault == wrong) value *= 1.001f;
     if (fault == one_wrong && i == 7) value += 0.01f;
     if (fault == only_when_large && i == 500) value = 0;  // which the ragged sample is too small to show
@@ -54,15 +56,19 @@ local SIMULATED = {
     "no_phase_wait", "lost_arrival",
 }
 
+local FATAL = {
+    wrong = true, unwritten = true, overrun = true, only_when_large = true, hang = true, wild_write = true,
+}
+
 local faults, simulated = {}, {}
 table.move(ANYWHERE, 1, #ANYWHERE, 1, faults)
 for _, fault in ipairs(SIMULATED) do
     faults[#faults + 1], simulated[fault] = fault, true
 end
-table.move({ "hole_when_large", "only_when_large", "none" }, 1, 3, #faults + 1, faults)
+table.move({ "hole_when_large", "only_when_large", "hang", "wild_write", "none" }, 1, 5, #faults + 1, faults)
 
 return require "test.common" {
-    attributes = { { "simulated", type = "bool", default = false } },
+    attributes = { { "simulated", type = "bool", default = false }, { "fatal", type = "bool", default = false } },
     dims = { { "N", dynamic = true, default = 1000, ragged = 131 } },
     tensors = {
         { "x", shape = "N", dtype = "f32", sampled = true },
@@ -71,7 +77,11 @@ return require "test.common" {
     space = {
         version = 1,
         knobs = { { "fault", faults } },
-        legal = function(p, c) return c.fault == "none" or (simulated[c.fault] or false) == p.simulated end,
+        legal = function(p, c)
+            if c.fault == "none" then return true end
+            if p.fatal or c.fault == "hang" or c.fault == "wild_write" then return p.fatal and FATAL[c.fault] end
+            return (simulated[c.fault] or false) == p.simulated
+        end,
     },
     plan = function(plan, p, c)
         plan:buffer("scratch", "f32", 64)

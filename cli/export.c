@@ -1,0 +1,168 @@
+/* kiln db export: a read-only database to ship, or text. Binaries are those of today's templates,
+ * and what the database lacks is compiled, which needs no GPU. */
+#include "cli/db.h"
+#include "cli/formats.h"
+#include "generator/pool.h"
+
+#include <math.h>
+#include <string.h>
+#include <strings.h>
+#include <unistd.h>
+
+/* A binary that has to be compiled. */
+struct lack {
+    struct digest key;
+    struct target target;
+    struct order order;
+    struct lack *next;
+};
+
+struct export {
+    struct invocation *call;
+    struct tunedb *from, *to;
+    struct winners winners;
+    json_t *binaries; /* a set of keys */
+    struct pool *pool;
+    struct lack *lacks, **last;
+    int compiled, stale, retired;
+};
+
+static kiln_status choose_winners(struct export *export) {
+    struct invocation *call = export->call;
+    struct winners *winners = &export->winners;
+    struct workload workload;
+    KILN_TRY(kiln_tunedb_winners(export->from, NULL, &call->arena, winners));
+    if (!call->workload) return KILN_OK;
+    KILN_TRY(cli_given_workload(call, &workload));
+    json_t *keys = json_object();
+    int count = 0;
+    for (int i = 0; i < workload.count; i++)
+        json_object_set_new_nocheck(keys, workload.items[i].key, json_true());
+    for (int i = 0; i < winners->count; i++)
+        if (json_object_get(keys, winners->items[i].shape.key))
+            winners->items[count++] = winners->items[i];
+    winners->count = count;
+    json_decref(keys);
+    return KILN_OK;
+}
+
+static kiln_status supply(struct export *export, const struct need *need,
+                          const struct target *target, struct arena *scratch) {
+    struct arena *arena = &export->call->arena;
+    struct binary binary;
+    if (json_object_get(export->binaries, need->key.hex)) return KILN_OK;
+    json_object_set_new(export->binaries, need->key.hex, json_true());
+    kiln_status status = kiln_tunedb_binary(export->from, need->key.hex, scratch, &binary);
+    if (status != KILN_ERROR_MISMATCH) KILN_TRY(status);
+    if (binary.bytes) return kiln_tunedb_put_binary(export->to, &binary, INFINITY);
+
+    struct lack *lack = kiln_arena_alloc(arena, 1, sizeof *lack);
+    const char *source = kiln_arena_copy(arena, need->source, strlen(need->source));
+    if (!lack || !source) return KILN_NO_MEMORY();
+    *lack =
+        (struct lack){.key = need->key, .target = *target, .order.build = {source, &lack->target}};
+    *export->last = lack;
+    export->last = &lack->next;
+    kiln_pool_submit(export->pool, &lack->order);
+    return KILN_OK;
+}
+
+static kiln_status copy_winner(struct export *export, const struct winner *winner,
+                               struct arena *scratch) {
+    struct trials finalists;
+    struct assessment assessment;
+    KILN_TRY(kiln_tunedb_trials(export->from, &winner->shape, true, scratch, &finalists));
+    KILN_TRY(kiln_tunedb_put_winner(export->to, winner, &finalists, false));
+    if (!export->call->binaries) return KILN_OK;
+    KILN_TRY(cli_assess(export->call, winner, NULL, scratch, &assessment));
+    if (assessment.standing == STANDING_UNKNOWN)
+        return KILN_BAD_INPUT("cannot tell what binaries '%s' needs on %s (give --ops, or choose "
+                              "winners with --workload): %s",
+                              winner->shape.key, winner->shape.device, assessment.why);
+    export->stale += assessment.standing == STANDING_STALE;
+    export->retired += assessment.standing == STANDING_RETIRED;
+    for (int i = 0; i < assessment.need_count; i++)
+        KILN_TRY(supply(export, &assessment.needs[i], &assessment.target, scratch));
+    return KILN_OK;
+}
+
+static kiln_status copy_all(struct export *export) {
+    const kiln_context *context = export->call->context;
+    for (int i = 0; i < export->winners.count; i++) {
+        struct arena scratch = {0};
+        kiln_log(context, KILN_LOG_PROGRESS, "winner %d of %d", i + 1, export->winners.count);
+        kiln_status status = copy_winner(export, &export->winners.items[i], &scratch);
+        kiln_arena_free(&scratch);
+        KILN_TRY(status);
+    }
+    for (struct lack *lack = export->lacks; lack; lack = lack->next) {
+        const struct build *build = &lack->order.build;
+        struct target_name target = kiln_target_name(&lack->target);
+        kiln_log(context, KILN_LOG_PROGRESS, "compiling binary %d", ++export->compiled);
+        KILN_TRY(kiln_pool_wait(export->pool, &lack->order));
+        struct binary binary = {lack->key.hex, target.text, build->compiler, build->binary,
+                                build->size};
+        KILN_TRY(kiln_tunedb_put_binary(export->to, &binary, INFINITY));
+    }
+    if (export->stale || export->retired)
+        kiln_log(context, KILN_LOG_WARNING,
+                 "%d winners are stale and %d retired; `kiln tune --stale` renews them",
+                 export->stale, export->retired);
+    return KILN_OK;
+}
+
+static kiln_status write_database(struct export *export, const struct draft *draft) {
+    export->last = &export->lacks;
+    kiln_status status = kiln_pool_start(INFINITY, &export->pool);
+    if (!status) status = kiln_tunedb_open(draft->name, TUNEDB_WRITE, &export->to);
+    if (!status) status = kiln_tunedb_begin(export->to);
+    if (!status) status = kiln_tunedb_conclude(export->to, copy_all(export));
+    kiln_tunedb_close(export->to);
+    kiln_pool_stop(export->pool);
+    for (struct lack *lack = export->lacks; lack; lack = lack->next)
+        kiln_arena_free(&lack->order.build.arena);
+    return status;
+}
+
+static kiln_status write_text(const struct export *export, const struct draft *draft) {
+    FILE *file = fopen(draft->name, "we");
+    if (!file) return KILN_FAIL(KILN_ERROR_IO, "cannot write %s", draft->path);
+    kiln_status status = cli_write_winners(file, &export->winners);
+    fclose(file);
+    return status;
+}
+
+static kiln_status export(struct invocation *call, struct tunedb *db, json_t **report) {
+    struct export export = {.call = call, .from = db};
+    struct draft draft;
+    KILN_TRY(choose_winners(&export));
+    if (!call->output) return cli_write_winners(stdout, &export.winners);
+    KILN_TRY(cli_draft_open(call->output, &draft));
+    export.binaries = json_object();
+    kiln_status status = call->text
+                             ? cli_draft_close(&draft, 0666, write_text(&export, &draft))
+                             : cli_draft_close(&draft, 0444, write_database(&export, &draft));
+    json_t *more = json_pack("{s:o, s:i, s:i, s:i}", "exported_to", cli_text(call->output),
+                             "winners", export.winners.count, "binaries",
+                             (int)json_object_size(export.binaries), "compiled", export.compiled);
+    if (!status) json_object_update(*report, more);
+    json_decref(more);
+    json_decref(export.binaries);
+    return status;
+}
+
+kiln_status cli_db_export(struct invocation *call, json_t **report) {
+    if (call->words[0] && (call->output || call->words[1]))
+        return KILN_BAD_INPUT("db export writes one file; name the database to read with --db");
+    if (call->words[0]) call->output = call->words[0];
+    call->problem = NULL;
+    const char *extension = call->output ? strrchr(call->output, '.') : NULL;
+    call->text |= extension && (!strcasecmp(extension, ".json") || !strcasecmp(extension, ".txt"));
+    if (call->output ? !*call->output : !call->text)
+        return KILN_BAD_INPUT("db export needs a file to write, or --text");
+    if (call->text && call->binaries) return KILN_BAD_INPUT("text cannot hold --binaries");
+    if (call->output && cli_same_file(call->output, call->context->options.database))
+        return KILN_BAD_INPUT("%s is the database that is being exported", call->output);
+    if (call->output) KILN_TRY(cli_check_destination(call->output));
+    return cli_with_db(call, report, TUNEDB_READ, export);
+}

@@ -1,0 +1,190 @@
+/* kiln db merge and import. All their files go in, or none does. */
+#include "cli/db.h"
+#include "cli/formats.h"
+
+#include <math.h>
+#include <string.h>
+
+struct merger {
+    struct invocation *call;
+    struct tunedb *into;
+    bool overrule; /* what comes in replaces what is there */
+    int added, replaced, kept, binaries;
+};
+
+static bool is_database(const char *path) {
+    static const char MAGIC[] = "SQLite format 3";
+    char head[sizeof MAGIC] = "";
+    FILE *file = strcmp(path, "-") == 0 ? NULL : fopen(path, "rbe");
+    size_t size = file ? fread(head, 1, sizeof head, file) : 1;
+    if (file) fclose(file);
+    return size == 0 || memcmp(head, MAGIC, sizeof head) == 0; /* a killed tuner's may be empty */
+}
+
+/* One that today's templates made, then the faster, then the later. This is a total order, so the
+ * order of the files does not matter. */
+static kiln_status better(struct merger *merger, const struct winner *ours,
+                          const struct winner *theirs, bool *theirs_is) {
+    enum standing our_standing = STANDING_CURRENT, their_standing = STANDING_CURRENT;
+    if (strcmp(ours->fingerprint, theirs->fingerprint) != 0 ||
+        strcmp(ours->config, theirs->config) != 0) {
+        KILN_TRY(cli_standing(merger->call, ours, NULL, &our_standing));
+        KILN_TRY(cli_standing(merger->call, theirs, NULL, &their_standing));
+    }
+    int later = strcmp(theirs->tuned_at, ours->tuned_at);
+    *theirs_is = their_standing != our_standing ? their_standing < our_standing
+                 : theirs->microseconds != ours->microseconds
+                     ? theirs->microseconds < ours->microseconds
+                 : later ? later > 0
+                         : strcmp(theirs->config, ours->config) < 0;
+    return KILN_OK;
+}
+
+static bool same_search(const struct winner *one, const struct winner *other) {
+    return strcmp(one->config, other->config) == 0 && strcmp(one->tuned_at, other->tuned_at) == 0 &&
+           strcmp(one->fingerprint, other->fingerprint) == 0;
+}
+
+/* `from` has the winner's trials, or is NULL. */
+static kiln_status take_winner(struct merger *merger, struct tunedb *from,
+                               const struct winner *theirs, struct arena *scratch) {
+    struct winner ours;
+    struct trials trials = {0};
+    KILN_TRY(kiln_tunedb_winner(merger->into, &theirs->shape, scratch, &ours));
+    bool take = !ours.config || (merger->overrule && !same_search(&ours, theirs));
+    if (!take && !same_search(&ours, theirs)) KILN_TRY(better(merger, &ours, theirs, &take));
+    ++*(!take ? &merger->kept : ours.config ? &merger->replaced : &merger->added);
+    if (!take) return KILN_OK;
+    if (from) KILN_TRY(kiln_tunedb_trials(from, &theirs->shape, false, scratch, &trials));
+    return kiln_tunedb_put_winner(merger->into, theirs, &trials, true);
+}
+
+static kiln_status take_winners(struct merger *merger, struct tunedb *from,
+                                const struct winners *winners) {
+    for (int i = 0; i < winners->count; i++) {
+        struct arena scratch = {0};
+        kiln_status status = take_winner(merger, from, &winners->items[i], &scratch);
+        kiln_arena_free(&scratch);
+        KILN_TRY(status);
+    }
+    return KILN_OK;
+}
+
+static kiln_status take_binary(struct merger *merger, struct tunedb *from, const char *key,
+                               struct arena *scratch) {
+    struct binary binary;
+    kiln_status status = kiln_tunedb_binary(merger->into, key, scratch, &binary);
+    if (status != KILN_ERROR_MISMATCH && (status || binary.bytes)) return status;
+    status = kiln_tunedb_binary(from, key, scratch, &binary);
+    if (status == KILN_ERROR_MISMATCH)
+        kiln_log(merger->call->context, KILN_LOG_WARNING, "%s; leaving it out", kiln_last_error());
+    else
+        KILN_TRY(status);
+    merger->binaries += binary.bytes != NULL;
+    return binary.bytes ? kiln_tunedb_put_binary(merger->into, &binary, INFINITY) : KILN_OK;
+}
+
+/* A miss is moot where a winner serves. */
+static kiln_status take_miss(struct merger *merger, const struct miss *miss, struct arena *arena) {
+    struct winners winners;
+    KILN_TRY(kiln_tunedb_winners(merger->into, miss->key, arena, &winners));
+    for (int i = 0; i < winners.count; i++) {
+        enum standing standing = STANDING_RETIRED;
+        if (strcmp(winners.items[i].shape.device, miss->device) == 0)
+            KILN_TRY(cli_standing(merger->call, &winners.items[i], NULL, &standing));
+        if (standing != STANDING_RETIRED) return KILN_OK;
+    }
+    return kiln_tunedb_put_miss(merger->into, miss, true);
+}
+
+static kiln_status take_database(struct merger *merger, struct tunedb *from, struct arena *arena) {
+    struct winners winners;
+    struct binaries binaries;
+    struct misses misses;
+    KILN_TRY(kiln_tunedb_winners(from, NULL, arena, &winners));
+    KILN_TRY(kiln_tunedb_binaries(from, arena, &binaries));
+    KILN_TRY(kiln_tunedb_misses(from, arena, &misses));
+    KILN_TRY(take_winners(merger, from, &winners));
+    for (int i = 0; i < binaries.count; i++) {
+        struct arena scratch = {0};
+        kiln_status status = take_binary(merger, from, binaries.items[i].key, &scratch);
+        kiln_arena_free(&scratch);
+        KILN_TRY(status);
+    }
+    for (int i = 0; i < misses.count; i++) KILN_TRY(take_miss(merger, &misses.items[i], arena));
+    return KILN_OK;
+}
+
+/* A database is opened again when its turn comes, since there may be more than can be open at once.
+ */
+struct source {
+    const char *path;
+    bool database;
+    struct winners text;
+};
+
+static kiln_status inspect(struct invocation *call, struct source *source) {
+    struct tunedb *db = NULL;
+    char *text = NULL;
+    size_t size = 0;
+    source->database = is_database(source->path);
+    if (source->database) {
+        KILN_TRY(cli_open(source->path, TUNEDB_READ, &db));
+        kiln_tunedb_close(db);
+        return KILN_OK;
+    }
+    KILN_TRY(cli_read_text(source->path, CLI_MAX_TEXT, &call->arena, &text, &size));
+    kiln_status status = cli_read_winners(text, size, &call->arena, &source->text);
+    return status ? KILN_FAIL(status, "%s: %s", source->path, kiln_last_error()) : KILN_OK;
+}
+
+static kiln_status take_source(struct merger *merger, const struct source *source) {
+    struct tunedb *from = NULL;
+    struct arena arena = {0};
+    kiln_log(merger->call->context, KILN_LOG_PROGRESS, "reading %s", source->path);
+    if (!source->database) return take_winners(merger, NULL, &source->text);
+    KILN_TRY(cli_open(source->path, TUNEDB_READ, &from));
+    kiln_status status = take_database(merger, from, &arena);
+    kiln_arena_free(&arena);
+    kiln_tunedb_close(from);
+    return status;
+}
+
+static kiln_status take_all(struct merger *merger, const struct source *sources, int count) {
+    kiln_status status = KILN_OK;
+    KILN_TRY(kiln_tunedb_begin(merger->into));
+    for (int i = 0; !status && i < count; i++) status = take_source(merger, &sources[i]);
+    return kiln_tunedb_conclude(merger->into, status);
+}
+
+static kiln_status merge(struct invocation *call, bool overrule, json_t **report) {
+    const char *path = call->context->options.database;
+    struct merger merger = {.call = call, .overrule = overrule};
+    int count = 0;
+    while (call->words[count]) count++;
+    struct source *sources = kiln_arena_alloc(&call->arena, (size_t)count, sizeof *sources);
+    if (!sources) return KILN_NO_MEMORY();
+    if (!*path) return KILN_BAD_INPUT("there is no database; name one with --db");
+    count = 0;
+    for (const char **word = call->words; *word; word++) {
+        if (cli_same_file(*word, path)) continue; /* as a pattern like *.db will have it */
+        sources[count].path = *word;
+        KILN_TRY(inspect(call, &sources[count++]));
+    }
+    KILN_TRY(cli_open(path, TUNEDB_WRITE, &merger.into));
+    kiln_status status = take_all(&merger, sources, count);
+    kiln_tunedb_close(merger.into);
+    if (!status)
+        *report = json_pack("{s:o, s:i, s:i, s:i, s:i, s:i}", "database", cli_text(path), "files",
+                            count, "added", merger.added, "replaced", merger.replaced, "kept",
+                            merger.kept, "binaries_added", merger.binaries);
+    return status;
+}
+
+kiln_status cli_db_merge(struct invocation *call, json_t **report) {
+    return merge(call, false, report);
+}
+
+kiln_status cli_db_import(struct invocation *call, json_t **report) {
+    return merge(call, true, report);
+}

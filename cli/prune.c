@@ -1,0 +1,72 @@
+/* kiln db prune: drops retired winners, and the binaries that no winner needs. A winner that this
+ * Kiln cannot judge stays, and so does its binary. */
+#include "cli/db.h"
+
+struct pruning {
+    struct invocation *call;
+    struct tunedb *db;
+    json_t *needed, *dropped; /* a set of binaries' keys, and rows for the report */
+    int binaries;
+    size_t bytes;
+};
+
+static kiln_status weigh(struct pruning *pruning, const struct winner *winner,
+                         struct arena *scratch) {
+    struct assessment assessment;
+    KILN_TRY(cli_assess(pruning->call, winner, NULL, scratch, &assessment));
+    for (int i = 0; i < assessment.need_count; i++)
+        json_object_set_new(pruning->needed, assessment.needs[i].key.hex, json_true());
+    if (assessment.standing == STANDING_UNKNOWN)
+        json_object_set_new_nocheck(pruning->needed, winner->binary, json_true());
+    if (assessment.standing != STANDING_RETIRED) return KILN_OK;
+    json_array_append_new(pruning->dropped,
+                          json_pack("{s:o, s:o, s:o}", "key", cli_text(winner->shape.key), "device",
+                                    cli_text(winner->shape.device), "reason",
+                                    cli_text(assessment.why)));
+    return pruning->call->dry_run ? KILN_OK : kiln_tunedb_drop_winner(pruning->db, &winner->shape);
+}
+
+static kiln_status sweep(struct pruning *pruning) {
+    struct invocation *call = pruning->call;
+    struct winners winners;
+    struct binaries binaries;
+    KILN_TRY(kiln_tunedb_winners(pruning->db, NULL, &call->arena, &winners));
+    KILN_TRY(kiln_tunedb_binaries(pruning->db, &call->arena, &binaries));
+    for (int i = 0; i < winners.count; i++) {
+        struct arena scratch = {0};
+        kiln_log(call->context, KILN_LOG_PROGRESS, "winner %d of %d", i + 1, winners.count);
+        kiln_status status = weigh(pruning, &winners.items[i], &scratch);
+        kiln_arena_free(&scratch);
+        KILN_TRY(status);
+    }
+    for (int i = 0; i < binaries.count; i++) {
+        if (json_object_get(pruning->needed, binaries.items[i].key)) continue;
+        pruning->binaries++;
+        pruning->bytes += binaries.items[i].size;
+        if (!call->dry_run) KILN_TRY(kiln_tunedb_drop_binary(pruning->db, binaries.items[i].key));
+    }
+    return KILN_OK;
+}
+
+/* The transaction also keeps a tuner from replacing a winner between its weighing and its end. */
+static kiln_status sweep_and_compact(struct pruning *pruning) {
+    KILN_TRY(kiln_tunedb_begin(pruning->db));
+    KILN_TRY(kiln_tunedb_conclude(pruning->db, sweep(pruning)));
+    return kiln_tunedb_compact(pruning->db);
+}
+
+static kiln_status prune(struct invocation *call, struct tunedb *db, json_t **report) {
+    struct pruning pruning = {call, db, json_object(), json_array(), 0, 0};
+    kiln_status status = call->dry_run ? sweep(&pruning) : sweep_and_compact(&pruning);
+    json_t *more = json_pack("{s:b, s:i, s:I, s:o}", "dry_run", call->dry_run, "binaries_dropped",
+                             pruning.binaries, "bytes_dropped", (json_int_t)pruning.bytes,
+                             "winners_dropped", pruning.dropped);
+    if (!status) json_object_update(*report, more);
+    json_decref(more);
+    json_decref(pruning.needed);
+    return status;
+}
+
+kiln_status cli_db_prune(struct invocation *call, json_t **report) {
+    return cli_with_db(call, report, call->dry_run ? TUNEDB_READ : TUNEDB_WRITE, prune);
+}

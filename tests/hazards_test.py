@@ -1,0 +1,33 @@
+"""Candidates that are wrong, write out of bounds, crash or hang, in a real search on a real device."""
+
+from harness import DEVICE, Case, main
+
+
+class Hazards(Case):
+    def test_each_is_recorded_and_skipped_and_none_wins(self):
+        problem = "test.faulty", "fatal=true"
+        tuned = self.report("tune", *problem, "--device", DEVICE, "--timeout", 3)
+        self.assertEqual((tuned["config"], tuned["tried"]), ("fault=none", 7))
+
+        (shown,) = self.report("db", "show", *problem)["winners"]
+        reasons = {row["config"].removeprefix("fault="): row["rejection"] for row in shown["rejected"]}
+        expected = {
+            "wrong": "relative error",
+            "unwritten": "unwritten",
+            "overrun": "past the end of y|ended with status",  # the latter under AddressSanitizer
+            "hang": "still running after 3 s",
+            "wild_write": "illegal memory access|Segmentation fault|ended with status",
+            # It was the anchor before the two crashes, and is found out only after them.
+            "only_when_large": "relative error",
+        }
+        self.assertEqual(set(reasons), set(expected))
+        for fault, reason in expected.items():
+            self.assertRegex(reasons[fault], reason)
+
+    def test_if_all_fail_nothing_is_stored(self):
+        words = "test.faulty", "fatal=true", "N=99", "--device", DEVICE
+        self.fails(1, "all 1 configs failed", "tune", *words, "--config", "fault=wild_write")
+        self.fails(1, "no winner", "db", "show", *words[:3])
+
+
+main()

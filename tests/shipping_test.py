@@ -1,0 +1,140 @@
+"""From a service's misses to a host with no compiler, as docs/shipping.md has it."""
+
+import os
+import re
+import shutil
+import subprocess
+
+import numpy as np
+from harness import KILN, TESTS, MockCase, load, main
+
+NO_COMPILER = {"KILN_NVRTC": "/nowhere", "KILN_CXX": "/nowhere"}
+NOBODY = 65534
+
+
+class Shipping(MockCase):
+    def run_on(self, device, size, *more, **options):
+        np.save(self.folder / "x.npy", np.arange(size, dtype="f4"))
+        words = "run", "test.valley", "width=1", "--in", "x=x.npy", "--out", self.out, "--device", device
+        return self.report(*words, *more, **options)
+
+    def test_the_whole_path_gives_right_answers_on_the_simulator(self):
+        for size in 100, 1000:
+            served = self.run_on("sim", size, KILN_MODE="nearest")
+            self.assertEqual((served["origin"], served["timed"]), ("default", 0))
+        self.assertEqual(self.report("tune", "--misses", "--device", "sim")["tuned"], 2)
+        self.assertEqual(self.report("db", "list")["misses"], [])
+        self.assertEqual(self.report("db", "export", "shipped.db", "--binaries", **NO_COMPILER)["binaries"], 2)
+
+        self.write("w.txt", "test.valley width=1 N=128\ntest.valley width=1 N=512..1024\n")
+        faults = self.report("db", "verify", "--db", "shipped.db", "--workload", "w.txt", status=1)["faults"]
+        self.assertEqual([(row["line"], row["key"]) for row in faults], [(2, "test.valley N=512 width=1")])
+
+        host = {"KILN_MODE": "frozen", "KILN_DB": "none/kiln.db", "KILN_DB_PATH": "shipped.db", **NO_COMPILER}
+        served = self.run_on("sim", 777, **host)
+        self.assertEqual((served["origin"], served["compiled"]), ("shipped", 0))
+        np.testing.assert_array_equal(load(self.out)["y"], 2 * np.arange(777))
+
+    def test_a_read_only_host_with_a_driver_and_no_nvrtc(self):
+        self.kiln("tune", "test.valley", "width=1", "N=100")
+        self.kiln("db", "export", "--out", "shipped.db", "--binaries")
+        self.assertEqual((self.folder / "shipped.db").stat().st_mode & 0o222, 0)
+        np.save(self.folder / "x.npy", np.ones(99, "f4"))
+        shutil.copy(KILN, self.folder / "kiln")
+        (self.folder / "out").mkdir()
+        (self.folder / "out").chmod(0o777)
+        self.folder.chmod(0o555)
+        self.addCleanup(self.folder.chmod, 0o700)
+        before = set(self.folder.iterdir())
+        places = {"HOME": str(self.folder), "TMPDIR": str(self.folder), "XDG_CACHE_HOME": "", "KILN_MODE": "frozen"}
+        for database in {"KILN_DB": "", "KILN_DB_PATH": "shipped.db"}, {"KILN_DB": "shipped.db"}:
+            done = subprocess.run(
+                ["./kiln", "run", "test.valley", "width=1", "--in", "x=x.npy", "--out", "out/y.safetensors"],
+                env=self.environment(**places, **database, **NO_COMPILER),
+                user=NOBODY if os.geteuid() == 0 else None,
+                cwd=self.folder,
+                capture_output=True,
+                text=True,
+                check=False,
+            )
+            self.assertEqual((done.returncode, done.stderr), (0, ""))
+        self.assertEqual(set(self.folder.iterdir()), before)
+
+    def test_text_becomes_a_file_with_binaries_where_there_is_no_gpu(self):
+        self.kiln("tune", "conv.forward", "N=50", "Ci=16", "--config", "engine=mma,tile_m=32,stages=2,split_k=1")
+        self.kiln("db", "export", "winners.json")
+        real = {"LD_LIBRARY_PATH": os.environ.get("LD_LIBRARY_PATH", ""), "KILN_NVRTC": "", "KILN_DB": "build.db"}
+        self.kiln("db", "import", "winners.json", **real)
+        self.fails(1, "1 fault", "db", "verify", "--binaries", **real)
+        self.fails(1, "NVRTC was not found", "db", "export", "shipped.db", "--binaries", **{**real, **NO_COMPILER})
+        self.assertEqual(self.report("db", "export", "shipped.db", "--binaries", **real)["compiled"], 2)
+        self.assertEqual(self.sql("SELECT DISTINCT substr(bytes, 1, 4) FROM binaries", db="shipped.db"), [(b"\x7fELF",)])
+        self.kiln("db", "verify", "conv.forward", "N=64", "Ci=16", "--db", "shipped.db", "--device", "cuda")
+
+    def test_verify_knows_devices_and_changed_templates(self):
+        self.kiln("tune", "test.valley", "N=1,2", MOCK_GPUS="A")
+        self.kiln("tune", "test.valley", "N=1", MOCK_GPUS="B")
+        self.write("w.txt", "test.valley N=1,2")
+        words = "db", "verify", "--workload", "w.txt"
+        self.assertEqual([row["device"] for row in self.report(*words, status=1)["faults"]], ["B"])
+        self.kiln(*words, "--device", "cuda", MOCK_GPUS="A")
+        self.fails(1, "2 faults", *words, "--device", "cuda", MOCK_GPUS="C")
+
+        self.kiln("db", "export", "bare.db")
+        self.edit_op("2 * scratch[i]", "scratch[i] * 2")
+        self.assertEqual(self.report("db", "verify", "--db", "bare.db")["stale"], 3)
+        self.assertIn("a binary is missing", self.kiln("db", "verify", status=1).stdout)
+        self.assertIn("3 winners are stale", self.kiln("db", "export", "bare.db", "--binaries").stderr)
+        self.kiln("db", "verify", "--db", "bare.db")
+        self.write("empty.db", "")
+        self.fails(1, "2 faults", *words, "--db", "empty.db")
+
+    def test_export_chooses_by_workload_and_harms_no_file(self):
+        self.kiln("tune", "test.valley", "N=1..4")
+        self.write("w.txt", "test.valley N=2")
+        self.assertEqual(self.report("db", "export", "part.db", "--workload", "w.txt")["winners"], 1)
+        before = (self.folder / "part.db").read_bytes()
+        self.fails(2, "give --ops", "db", "export", "part.db", "--binaries", KILN_OP_PATH="")
+        self.assertEqual((self.folder / "part.db").read_bytes(), before)
+        for line, message in {
+            "": "needs a file to write",
+            "./kiln.db": "is the database that is being exported",
+            "kiln.db out.db": "writes one file",
+            "out.json --binaries": "text cannot hold",
+            "no/such/out.db": "No such file",
+            "ops": "not a regular file",
+            "out.db --db gone.db": "No such file",
+        }.items():
+            self.fails(2, message, "db", "export", *line.split())
+
+    def test_the_slurm_script_with_a_stand_in_for_sbatch(self):
+        sbatch = """#!/bin/bash
+            tasks=0
+            while [[ $1 == -* ]]; do [[ $1 == --array=0-* ]] && tasks=${1#*0-}; shift; done
+            for task in $(seq 0 "$tasks"); do SLURM_ARRAY_TASK_ID=$task "$@" >&2 || exit; done
+            echo 1"""
+        self.write("bin/sbatch", sbatch).chmod(0o755)
+        self.write("w.txt", "test.valley N=1..16")
+        path = os.pathsep.join([str(self.folder / "bin"), os.path.dirname(KILN), os.environ["PATH"]])
+        subprocess.run(
+            [TESTS.parent / "examples/tune.sbatch", "w.txt", "all.db", "3", "--effort", "quick"],
+            env=self.environment(PATH=path),
+            cwd=self.folder,
+            capture_output=True,
+            check=True,
+        )
+        self.assertEqual(self.sql("SELECT count(*), max(effort) FROM winners", db="all.db"), [(5, 1)])
+
+    def test_the_manuals_commands_and_workload(self):
+        page = (TESTS.parent / "docs/shipping.md").read_text()
+        self.write("model.txt", re.search(r"```text\n(.*?)```", page, re.DOTALL)[1])
+        self.assertGreater(self.report("tune", "--workload", "model.txt", "--budget", 1e-9)["left"], 10)
+        self.write("model.txt", "test.valley N=1,2")
+        self.kiln("bench", "test.valley", "--mode", "nearest", "--db", "service.db")
+        commands = re.findall(r"^kiln ([^#\n]*)", re.search(r"```sh\n(.*?)```", page, re.DOTALL)[1], re.MULTILINE)
+        for command in commands:
+            self.kiln(*command.split())
+        self.assertEqual(len(self.winners("shipped.db")), 3)
+
+
+main()

@@ -1,0 +1,111 @@
+#include "tunedb/sql.h"
+
+#include <stdarg.h>
+#include <string.h>
+
+kiln_status kiln_sql_failure(struct tunedb *db) {
+    int code = sqlite3_errcode(db->sql);
+    if (code == SQLITE_NOMEM) return KILN_NO_MEMORY();
+    return KILN_FAIL(code == SQLITE_BUSY ? KILN_ERROR_UNAVAILABLE : KILN_ERROR_IO, "%s: %s",
+                     db->path, sqlite3_errmsg(db->sql));
+}
+
+const void *kiln_row_bytes(struct row *row, size_t *size) {
+    int column = row->column++;
+    if (sqlite3_column_type(row->statement, column) == SQLITE_NULL) return NULL;
+    const void *bytes = sqlite3_column_blob(row->statement, column);
+    *size = (size_t)sqlite3_column_bytes(row->statement, column);
+    const void *copy = bytes || !*size ? kiln_arena_copy(row->arena, bytes, *size) : NULL;
+    row->starved |= !copy;
+    return copy;
+}
+
+const char *kiln_row_text(struct row *row) {
+    size_t size = 0;
+    const char *text = kiln_row_bytes(row, &size);
+    return text ? text : "";
+}
+
+int kiln_row_int(struct row *row) { return sqlite3_column_int(row->statement, row->column++); }
+
+double kiln_row_real(struct row *row) {
+    return sqlite3_column_double(row->statement, row->column++);
+}
+
+static bool collect(struct results *results, sqlite3_stmt *statement) {
+    size_t count = (size_t)results->count;
+    if ((count & (count - 1)) == 0) { /* full, at 0 and at each power of two */
+        void *larger = kiln_arena_alloc(results->arena, count ? 2 * count : 1, results->size);
+        if (!larger) return false;
+        if (count) memcpy(larger, results->items, count * results->size);
+        results->items = larger;
+    }
+    struct row row = {.statement = statement, .arena = results->arena};
+    results->read(&row, (char *)results->items + count * results->size);
+    results->count++;
+    return !row.starved;
+}
+
+static int bind_values(sqlite3_stmt *statement, const char *types, va_list values) {
+    int result = SQLITE_OK;
+    for (int i = 1; result == SQLITE_OK && types[i - 1]; i++) {
+        if (types[i - 1] == 't') {
+            result = sqlite3_bind_text(statement, i, va_arg(values, const char *), -1, NULL);
+        } else if (types[i - 1] == 'i') {
+            result = sqlite3_bind_int(statement, i, va_arg(values, int));
+        } else if (types[i - 1] == 'r') {
+            result = sqlite3_bind_double(statement, i, va_arg(values, double));
+        } else {
+            const void *bytes = va_arg(values, const void *);
+            result = sqlite3_bind_blob64(statement, i, bytes, va_arg(values, size_t), NULL);
+        }
+    }
+    return result;
+}
+
+kiln_status kiln_sql_run(struct tunedb *db, struct results *results, const char *sql,
+                         const char *types, ...) {
+    sqlite3_stmt *statement = NULL;
+    pthread_mutex_lock(&db->lock);
+    int result = sqlite3_prepare_v2(db->sql, sql, -1, &statement, NULL);
+    va_list values;
+    va_start(values, types);
+    if (result == SQLITE_OK) result = bind_values(statement, types, values);
+    va_end(values);
+    if (result == SQLITE_OK) result = sqlite3_step(statement);
+    while (result == SQLITE_ROW && results && collect(results, statement))
+        result = sqlite3_step(statement);
+    kiln_status status = result == SQLITE_DONE  ? KILN_OK
+                         : result == SQLITE_ROW ? KILN_NO_MEMORY()
+                                                : kiln_sql_failure(db);
+    sqlite3_finalize(statement);
+    pthread_mutex_unlock(&db->lock);
+    return status;
+}
+
+kiln_status kiln_sql_script(struct tunedb *db, const char *statements) {
+    pthread_mutex_lock(&db->lock);
+    kiln_status status =
+        sqlite3_exec(db->sql, statements, NULL, NULL, NULL) ? kiln_sql_failure(db) : KILN_OK;
+    pthread_mutex_unlock(&db->lock);
+    return status;
+}
+
+kiln_status kiln_tunedb_begin(struct tunedb *db) {
+    pthread_mutex_lock(&db->lock);
+    kiln_status status = db->depth ? KILN_OK : kiln_sql_script(db, "BEGIN IMMEDIATE");
+    if (status)
+        pthread_mutex_unlock(&db->lock);
+    else
+        db->depth++;
+    return status;
+}
+
+kiln_status kiln_tunedb_conclude(struct tunedb *db, kiln_status status) {
+    if (--db->depth == 0) {
+        if (!status) status = kiln_sql_script(db, "COMMIT");
+        if (status) sqlite3_exec(db->sql, "ROLLBACK", NULL, NULL, NULL);
+    }
+    pthread_mutex_unlock(&db->lock);
+    return status;
+}

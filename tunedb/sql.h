@@ -1,0 +1,54 @@
+/* An open database, and running statements on it. Text from outside only ever reaches SQL as a
+ * bound value. */
+#ifndef KILN_TUNEDB_SQL_H
+#define KILN_TUNEDB_SQL_H
+
+#include "tunedb/tunedb.h"
+
+#include <pthread.h>
+#include <sqlite3.h>
+
+struct tunedb {
+    pthread_mutex_t lock; /* recursive: held for each statement, and for a whole transaction */
+    int depth;            /* of transactions */
+    sqlite3 *sql;
+    const char *path;
+    bool writable;
+    struct arena arena;
+};
+
+/* Reports the connection's latest error. */
+kiln_status kiln_sql_failure(struct tunedb *db);
+
+/* A row being read, column by column. Running out of memory is noticed once, at the end. */
+struct row {
+    sqlite3_stmt *statement;
+    struct arena *arena;
+    int column;
+    bool starved;
+};
+
+/* An SQL NULL reads as NULL, "" or 0. */
+const void *kiln_row_bytes(struct row *row, size_t *size);
+const char *kiln_row_text(struct row *row);
+int kiln_row_int(struct row *row);
+double kiln_row_real(struct row *row);
+
+/* The rows of a query, as an array of structs of `size` bytes that `read` fills. */
+struct results {
+    void (*read)(struct row *row, void *item);
+    size_t size;
+    struct arena *arena;
+    void *items;
+    int count;
+};
+
+/* Runs one statement. `results` is NULL if it returns no rows. `types` has a letter for each value
+ * to bind: t(ext, or NULL), i(nt), r(eal), or b(lob, then its size). */
+kiln_status kiln_sql_run(struct tunedb *db, struct results *results, const char *sql,
+                         const char *types, ...);
+
+/* Runs several, which take and return nothing. */
+kiln_status kiln_sql_script(struct tunedb *db, const char *statements);
+
+#endif
