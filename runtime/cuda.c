@@ -139,11 +139,16 @@ static kiln_status cuda_allocate(struct device *device, size_t bytes, const kiln
     return status;
 }
 
+/* In a stream it is tidying up, perhaps after a failure whose message must survive. */
 static kiln_status cuda_release(struct device *device, void *memory, const kiln_stream *stream) {
-    if (stream && ((struct gpu *)device)->pool)
-        return CU(MemFreeAsync, (CUdeviceptr)memory, *stream);
-    if (stream) KILN_TRY(cuda_synchronize(*stream));
-    return CU(MemFree, (CUdeviceptr)memory);
+    if (!stream) return CU(MemFree, (CUdeviceptr)memory);
+    if (((struct gpu *)device)->pool) {
+        kiln_driver.MemFreeAsync((CUdeviceptr)memory, *stream);
+    } else {
+        kiln_driver.StreamSynchronize(*stream);
+        kiln_driver.MemFree((CUdeviceptr)memory);
+    }
+    return KILN_OK;
 }
 
 static int cuda_swap_capture_mode(int mode) {

@@ -36,7 +36,7 @@ class Search(MockCase):
         report = self.report("tune", "test.valley", "hazards=true", "--timeout", 1)
         rejected = {row["config"]: row["rejection"] for row in report["trials"] if row["rejection"]}
         self.assertEqual(set(rejected), {"a=1,b=1,c=1,d=1", "a=1,b=1,c=2,d=1", BEST})
-        self.assertIn("illegal memory access", rejected[BEST])
+        self.assertRegex(rejected[BEST], "^(twice|cuEventRecord): an illegal memory access")
         self.assertEqual((report["tried"], report["config"]), (16, "a=2,b=1,c=2,d=2"))
         self.assertIsNone(report["default_microseconds"])
 

@@ -124,7 +124,7 @@ static kiln_status move_to_memory(struct tunedb *db) {
                                  : NULL;
     bool copied = backup && sqlite3_backup_step(backup, -1) == SQLITE_DONE;
     sqlite3_backup_finish(backup);
-    sqlite3_close(db->sql);
+    kiln_sql_disconnect(db);
     db->sql = copy;
     return copied ? KILN_OK : kiln_sql_failure(db);
 }
@@ -191,7 +191,7 @@ kiln_status kiln_tunedb_open(const char *path, enum tunedb_access access, struct
 
 void kiln_tunedb_close(struct tunedb *db) {
     if (!db) return;
-    sqlite3_close(db->sql);
+    kiln_sql_disconnect(db);
     pthread_mutex_destroy(&db->lock);
     kiln_arena_free(&db->arena);
     free(db);

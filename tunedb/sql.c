@@ -63,11 +63,33 @@ static int bind_values(sqlite3_stmt *statement, const char *types, va_list value
     return result;
 }
 
+/* Parsing a query takes longer than answering it, so each is kept. Were there ever more than there
+ * is room for, they would take turns in the last place. */
+static int prepare(struct tunedb *db, const char *sql, sqlite3_stmt **statement) {
+    struct prepared *place = db->prepared;
+    int result = SQLITE_OK;
+    while (place->text && place->text != sql && place < db->prepared + KILN_SQL_STATEMENTS - 1)
+        place++;
+    if (place->text != sql) {
+        sqlite3_finalize(place->statement);
+        result = sqlite3_prepare_v2(db->sql, sql, -1, &place->statement, NULL);
+        place->text = result == SQLITE_OK ? sql : NULL;
+    }
+    *statement = place->statement;
+    return result;
+}
+
+void kiln_sql_disconnect(struct tunedb *db) {
+    for (int i = 0; i < KILN_SQL_STATEMENTS; i++) sqlite3_finalize(db->prepared[i].statement);
+    memset(db->prepared, 0, sizeof db->prepared);
+    sqlite3_close(db->sql);
+}
+
 kiln_status kiln_sql_run(struct tunedb *db, struct results *results, const char *sql,
                          const char *types, ...) {
     sqlite3_stmt *statement = NULL;
     pthread_mutex_lock(&db->lock);
-    int result = sqlite3_prepare_v2(db->sql, sql, -1, &statement, NULL);
+    int result = prepare(db, sql, &statement);
     va_list values;
     va_start(values, types);
     if (result == SQLITE_OK) result = bind_values(statement, types, values);
@@ -78,7 +100,7 @@ kiln_status kiln_sql_run(struct tunedb *db, struct results *results, const char 
     kiln_status status = result == SQLITE_DONE  ? KILN_OK
                          : result == SQLITE_ROW ? KILN_NO_MEMORY()
                                                 : kiln_sql_failure(db);
-    sqlite3_finalize(statement);
+    sqlite3_reset(statement);
     pthread_mutex_unlock(&db->lock);
     return status;
 }

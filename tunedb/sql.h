@@ -8,10 +8,16 @@
 #include <pthread.h>
 #include <sqlite3.h>
 
+enum { KILN_SQL_STATEMENTS = 32 };
+
 struct tunedb {
     pthread_mutex_t lock; /* recursive: held for each statement, and for a whole transaction */
     int depth;            /* of transactions */
     sqlite3 *sql;
+    struct prepared {
+        const char *text; /* known by its address */
+        sqlite3_stmt *statement;
+    } prepared[KILN_SQL_STATEMENTS];
     const char *path;
     bool writable;
     struct arena arena;
@@ -19,6 +25,9 @@ struct tunedb {
 
 /* Reports the connection's latest error. */
 kiln_status kiln_sql_failure(struct tunedb *db);
+
+/* Closes the connection, which may be NULL. */
+void kiln_sql_disconnect(struct tunedb *db);
 
 /* A row being read, column by column. Running out of memory is noticed once, at the end. */
 struct row {
@@ -43,8 +52,8 @@ struct results {
     int count;
 };
 
-/* Runs one statement. `results` is NULL if it returns no rows. `types` has a letter for each value
- * to bind: t(ext, or NULL), i(nt), r(eal), or b(lob, then its size). */
+/* Runs one statement, which is a string constant. `results` is NULL if it returns no rows. `types`
+ * has a letter for each value to bind: t(ext, or NULL), i(nt), r(eal), or b(lob, then its size). */
 kiln_status kiln_sql_run(struct tunedb *db, struct results *results, const char *sql,
                          const char *types, ...);
 

@@ -14,7 +14,9 @@ local host = require "host"
 ---@field number integer?
 
 ---@class Code
----@field lines Line[]
+---@field lines Line[] made from `text` and `file` when first read
+---@field text string?
+---@field file string?
 ---@field open boolean? its holes are still to be filled
 ---@overload fun(values: table): Code
 
@@ -26,10 +28,12 @@ local Code = {}
 local template = {}
 
 local function split(text, file, first)
-    local lines = {}
-    for line in (text .. "\n"):gmatch "(.-)\n" do
-        lines[#lines + 1] = { text = line, file = file, number = first and first + #lines }
-    end
+    local lines, from = {}, 1
+    repeat
+        local stop = text:find("\n", from, true)
+        lines[#lines + 1] = { text = text:sub(from, stop and stop - 1), file = file, number = first and first + #lines }
+        from = stop and stop + 1
+    until not from
     return lines
 end
 
@@ -83,6 +87,7 @@ local function look_up(values, path, line)
 end
 
 local function fill(line, values, out)
+    if not line.text:find("${", 1, true) then return table.insert(out, line) end
     local indent, rest = line.text:match "^%s*", 1
     local current = { text = "", file = line.file, number = line.number }
     for from, path, to in line.text:gmatch "()%${(.-)}()" do
@@ -134,7 +139,10 @@ end
 function template.identifiers(text, names)
     names = names or {}
     for _, line in ipairs(lines_of(text) or error("expected text or code", 2)) do
-        local code = line.text:gsub('".-"', ""):gsub("//.*", ""):gsub("([%w_)%]])%.[%a_][%w_]*", "%1")
+        local code = line.text
+        if code:find('"', 1, true) then code = code:gsub('".-"', "") end
+        code = code:sub(1, (code:find("//", 1, true) or 0) - 1)
+        if code:find(".", 1, true) then code = code:gsub("([%w_)%]])%.[%a_][%w_]*", "%1") end
         for name in code:gmatch "[%a_][%w_]*" do
             names[name] = true
         end
@@ -142,15 +150,19 @@ function template.identifiers(text, names)
     return names
 end
 
+---A template is cut into lines on first use, since a plan uses few of those that are loaded.
+function Code.__index(code, field)
+    if field ~= "lines" then return nil end
+    local source = code.file and host.source(code.file)
+    local at = source and source:find(code.text, 1, true)
+    local first = source and at and select(2, source:sub(1, at - 1):gsub("\n", "")) + 1
+    code.lines = dedent(split(code.text, first and code.file, first))
+    return code.lines
+end
+
 ---@param text string a long string, written in the caller's file
 ---@return Code
-local function new(text)
-    local file = host.caller(3)
-    local source = file and host.source(file)
-    local at = source and source:find(text, 1, true)
-    local first = source and at and select(2, source:sub(1, at - 1):gsub("\n", "")) + 1
-    return setmetatable({ lines = dedent(split(text, first and file, first)), open = true }, Code)
-end
+local function new(text) return setmetatable({ text = text, file = host.caller(3), open = true }, Code) end
 
 ---@overload fun(text: string): Code
 return setmetatable(template, { __call = function(_, text) return (new(text)) end })

@@ -91,7 +91,8 @@ local sources, modules, loading = {}, {}, {}
 local function source(path)
     local text = sources[path] or host.read(path)
     if text and not sources[path] then
-        sources[path] = text:gsub("^\u{FEFF}", ""):gsub("\r\n?", "\n")
+        if text:find("\r", 1, true) then text = text:gsub("\r\n?", "\n") end
+        sources[path] = text:gsub("^\u{FEFF}", "")
     end
     return sources[path]
 end
