@@ -3,10 +3,15 @@
  * one knob away from one of the leaders, until none of those is left. */
 #include "runtime/roster.h"
 
+#include <limits.h>
 #include <math.h>
 #include <string.h>
 
-enum { TOP_RANKED = 48, LEADERS = 3, MOST_TRIALS = 192, NEIGHBOURING_BUCKETS = 2 };
+enum { LEADERS = 3, MOST_TRIALS = 192, NEIGHBOURING_BUCKETS = 2 };
+
+/* How much of the ranking a search starts with. A brief one is bounded by its time instead. */
+static const int TOP_RANKED[] = {
+    [EFFORT_BRIEF] = 48, [EFFORT_QUICK] = 24, [EFFORT_NORMAL] = 24, [EFFORT_EXHAUSTIVE] = INT_MAX};
 
 /* The config's rank, or -1 if it is not legal. */
 static int rank_of(const struct roster *roster, const char *config) {
@@ -60,8 +65,8 @@ kiln_status kiln_roster_open(const struct device *device, const struct binding *
     }
     for (int i = 0; related && i < relatives[0].finalists.count; i++)
         call(roster, rank_of(roster, relatives[0].finalists.items[i].config));
-    for (int rank = 0; rank < roster->ranked.count; rank++)
-        if (rank < TOP_RANKED || mandate->effort == EFFORT_EXHAUSTIVE) call(roster, rank);
+    for (int rank = 0; rank < roster->ranked.count && rank < TOP_RANKED[mandate->effort]; rank++)
+        call(roster, rank);
     if (mandate->effort == EFFORT_BRIEF && !mandate->replace)
         look_for_lender(roster, &shape, relatives, related);
     return KILN_OK;

@@ -18,13 +18,17 @@ class Show(MockCase):
         times = [row["microseconds"] for row in winner["runners_up"]]
         self.assertEqual((len(times), times), (12, sorted(times)))
         self.assertEqual(len(winner["rejected"]), 3)
-        self.assertRegex(self.kiln("db", "show", "test.valley", "hazards=true").stdout, r"c=2,d=1 +it was still running")
+        self.assertRegex(
+            self.kiln("db", "show", "test.valley", "hazards=true").stdout, r"c=2,d=1 +it was still running"
+        )
 
     def test_a_key_with_no_winner_shows_its_misses_and_neighbours(self):
         self.kiln("tune", "test.valley", "N=1000")
         self.kiln("bench", "test.valley", "N=5", "--mode", "nearest")
         report = self.report("db", "show", "test.valley", "N=6", status=1)
-        self.assertEqual(([row["key"] for row in report["nearest"]], len(report["misses"])), (["test.valley N=1024"], 1))
+        self.assertEqual(
+            ([row["key"] for row in report["nearest"]], len(report["misses"])), (["test.valley N=1024"], 1)
+        )
         (winner,) = self.report("db", "show", "test.valley N=1024", KILN_OP_PATH="")["winners"]
         self.assertEqual(winner["standing"], "unknown")
 
@@ -42,7 +46,9 @@ class Merge(MockCase):
             texts.add(self.kiln("db", "export", "--text", "--db", f"{i}.db").stdout)
         self.assertEqual(len(texts), 1)
         self.assertEqual([config[:3] for config in self.winners("0.db").values()], ["a=3", "a=1", "a=2", "a=3"])
-        self.assertEqual(self.report("db", "show", "test.valley N=4 width=3", "--db", "0.db")["winners"][0]["tried"], 27)
+        self.assertEqual(
+            self.report("db", "show", "test.valley N=4 width=3", "--db", "0.db")["winners"][0]["tried"], 27
+        )
         self.kiln("bench", "test.valley", "N=4", "width=3", "--db", "0.db", "--mode", "frozen", KILN_NVRTC="/nowhere")
 
     def test_merging_twice_changes_nothing(self):

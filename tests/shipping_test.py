@@ -68,7 +68,9 @@ class Shipping(MockCase):
         self.fails(1, "1 fault", "db", "verify", "--binaries", **real)
         self.fails(1, "NVRTC was not found", "db", "export", "shipped.db", "--binaries", **{**real, **NO_COMPILER})
         self.assertEqual(self.report("db", "export", "shipped.db", "--binaries", **real)["compiled"], 2)
-        self.assertEqual(self.sql("SELECT DISTINCT substr(bytes, 1, 4) FROM binaries", db="shipped.db"), [(b"\x7fELF",)])
+        self.assertEqual(
+            self.sql("SELECT DISTINCT substr(bytes, 1, 4) FROM binaries", db="shipped.db"), [(b"\x7fELF",)]
+        )
         self.kiln("db", "verify", "conv.forward", "N=64", "Ci=16", "--db", "shipped.db", "--device", "cuda")
 
     def test_verify_knows_devices_and_changed_templates(self):

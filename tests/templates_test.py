@@ -64,9 +64,14 @@ class Manual(Case):
     def test_its_example_op_works(self):
         page = (TESTS.parent / "docs/writing-an-op.md").read_text()
         self.write("demo/axpy.lua", re.search(r"```lua\n(.*?)```", page, re.DOTALL)[1])
-        command = re.search(r"```sh\nkiln (.*)", page)[1].split()
-        self.assertEqual(self.report(*command)["checked"], 3)
-        self.kiln("compile", "demo.axpy", "dtype=f16", "--ops", ".")
+        check, build, *timed = (
+            line.split()[1:] for line in re.search(r"```sh\n(.*?)\n```", page, re.DOTALL)[1].split("\n")
+        )
+        self.assertLess(len((self.folder / "demo/axpy.lua").read_text().splitlines()), 80)
+        self.assertEqual(self.report(*check)["checked"], 3)
+        self.kiln(*build)
+        tuned, bench = (self.report(*words, "--device", "sim") for words in timed)
+        self.assertEqual((tuned["tried"], bench["origin"], bench["config"]), (3, "database", tuned["config"]))
 
 
 class Source(Case):

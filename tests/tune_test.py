@@ -27,7 +27,7 @@ class Search(MockCase):
         self.assertEqual((found["exhaustive"]["tried"], found["exhaustive"]["config"]), (6**4, "a=5,b=2,c=6,d=3"))
         self.assertEqual(found["Normal"]["config"], found["exhaustive"]["config"])
         self.assertLess(found["Normal"]["tried"], 6**4 / 5)
-        self.assertEqual(found["quick"]["tried"], 48)
+        self.assertEqual(found["quick"]["tried"], 24)
         self.assertGreater(found["quick"]["microseconds"], found["Normal"]["microseconds"])
         for field, value in ("microseconds", 10), ("default_microseconds", 56), ("roofline_share", 0.8):
             self.assertAlmostEqual(found["Normal"][field], value, places=3)
@@ -150,7 +150,9 @@ class Resuming(MockCase):
             report = self.report(*words, "--budget", 0.3, MOCK_COMPILE_SECONDS="0.3")
             self.assertEqual((report["tuned"], report["left"], len(self.winners())), (1, 2, done))
         self.assertEqual({row["effort"] for row in report["problems"]}, {"brief"})
-        self.assertEqual({(row["effort"], row["config"]) for row in self.report(*words)["problems"]}, {("normal", BEST)})
+        self.assertEqual(
+            {(row["effort"], row["config"]) for row in self.report(*words)["problems"]}, {("normal", BEST)}
+        )
 
     def test_one_failure_stops_no_other_but_a_store_that_fails_stops_all(self):
         self.write("w.txt", "test.valley hazards=true width=1\ntest.valley")
