@@ -24,8 +24,8 @@ EFFORTS = "quick", "normal", "exhaustive"
 TURNS = 3
 
 
-def report(kiln: Path, *words: str) -> Any:
-    return json.loads(subprocess.check_output([str(kiln), *words, "--json", "--db", ""]))
+def report(kiln: Path, *words: str) -> dict[str, Any]:
+    return dict(json.loads(subprocess.check_output([str(kiln), *words, "--json", "--db", ""])))
 
 
 def compare(kiln: Path, problem: str) -> dict[str, Any]:

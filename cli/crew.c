@@ -242,7 +242,7 @@ static void conclude(struct crew *crew, struct worker *worker) {
         forget_process(worker);
         start(crew, worker);
     } else if (worker->outcome) {
-        finish(crew, worker, integer_of(worker->outcome, "status"),
+        finish(crew, worker, (kiln_status)integer_of(worker->outcome, "status"),
                text_of(worker->outcome, "text"));
     } else {
         snprintf(message, sizeof message, "the search for %s failed: %s", worker->chore->key,
@@ -270,7 +270,7 @@ static void heed(struct crew *crew, struct worker *worker, json_t *event) {
     } else if (text && integer_of(event, "log") == KILN_LOG_PROGRESS) {
         snprintf(crew->news, sizeof crew->news, "%s", text);
     } else if (text) {
-        kiln_log(crew->call->context, integer_of(event, "log"), "%s", text);
+        kiln_log(crew->call->context, (kiln_log_level)integer_of(event, "log"), "%s", text);
     }
 }
 
@@ -300,7 +300,7 @@ static void show_progress(const struct crew *crew) {
         bar[i] = i < BAR_WIDTH * crew->finished / crew->total ? '#' : '.';
     for (const struct worker *w = crew->workers; w < crew->workers + crew->agenda->seat_count; w++)
         if (w->chore) busy++, under_way += kiln_now() - w->began;
-    if (crew->finished && busy) {
+    if (crew->finished && busy > 0) {
         double work = (crew->total - crew->finished) * crew->seconds_spent / crew->finished;
         long left = lround(fmax(fmin((work - under_way) / busy, crew->deadline - kiln_now()), 1));
         snprintf(estimate, sizeof estimate, ", %ld:%02ld:%02ld left", left / 3600, left / 60 % 60,

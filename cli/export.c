@@ -60,7 +60,7 @@ static kiln_status supply(struct export *export, const struct need *need,
     const char *source = kiln_arena_copy(arena, need->source, strlen(need->source));
     if (!lack || !source) return KILN_NO_MEMORY();
     *lack =
-        (struct lack){.key = need->key, .target = *target, .order.build = {source, &lack->target}};
+        (struct lack){.key = need->key, .target = *target, .order.build = {.source = source, .target = &lack->target}};
     *export->last = lack;
     export->last = &lack->next;
     kiln_pool_submit(export->pool, &lack->order);
