@@ -1,5 +1,6 @@
 /* What `kiln tune` has to do. Resuming needs no state of its own: a key is done if the database has
  * a winner for it from a search that went as far. */
+#include "base/system.h"
 #include "cli/formats.h"
 #include "cli/tune.h"
 #include "runtime/driver.h"
@@ -10,7 +11,7 @@
 #include <strings.h>
 #include <unistd.h>
 
-enum { MAX_SEATS = 64 };
+enum { MAX_SEATS = 64 }; /* the bits of a chore's `failed_seats` */
 
 /* ---- Devices --------------------------------------------------------------------------------- */
 
@@ -56,18 +57,8 @@ struct planner {
     json_t *planned; /* the keys so far, on this device */
 };
 
-static kiln_status agrees_with_pins(struct planner *planner, const struct binding *binding,
-                                    const char *config, struct arena *scratch, bool *agrees) {
-    struct configs configs;
-    KILN_TRY(kiln_generate_configs(planner->call->context->generator, binding,
-                                   &planner->device->target, scratch, &configs));
-    *agrees = false;
-    for (int i = 0; i < configs.count; i++) *agrees |= strcmp(configs.items[i], config) == 0;
-    return KILN_OK;
-}
-
-static kiln_status review(struct planner *planner, const struct demand *demand, struct chore *chore,
-                          struct arena *scratch) {
+static kiln_status review(struct planner *planner, const struct demand *demand,
+                          struct chore *chore) {
     struct invocation *call = planner->call;
     struct shape_key shape = {.key = demand->key, .device = chore->model, .space = demand->space};
     enum standing standing = STANDING_CURRENT;
@@ -76,12 +67,9 @@ static kiln_status review(struct planner *planner, const struct demand *demand, 
     KILN_TRY(cli_standing(call, &chore->stored, &planner->device->target, &standing));
     bool done = !call->force && chore->stored.effort >= chore->effort &&
                 (standing == STANDING_CURRENT || (standing == STANDING_STALE && !call->stale));
-    if (done && demand->pinned) {
-        struct binding binding;
-        KILN_TRY(kiln_bind(call->context, demand->problem, NULL, 0, 0, scratch, &binding));
-        KILN_TRY(agrees_with_pins(planner, &binding, chore->stored.config, scratch, &done));
-    }
-    if (done) chore->state = CHORE_KEPT;
+    struct demand searched = {.problem = chore->stored.problem};
+    if (done) KILN_TRY(cli_bind_demand(call, &searched));
+    if (done && strcmp(searched.pins, demand->pins) == 0) chore->state = CHORE_KEPT;
     if (standing > STANDING_STALE) chore->stored = (struct winner){0};
     return KILN_OK;
 }
@@ -91,29 +79,19 @@ static kiln_status add_chore(struct planner *planner, const struct demand *deman
     if (json_object_get(planner->planned, demand->key)) return KILN_OK;
     json_object_set_new_nocheck(planner->planned, demand->key, json_true());
     struct chore *chore = &planner->agenda->chores[planner->agenda->count++];
-    struct arena scratch = {0};
     *chore = (struct chore){.problem = demand->problem,
                             .key = demand->key,
                             .model = planner->device->model,
                             .effort = planner->call->effort ? planner->call->effort : effort};
-    kiln_status status = planner->db ? review(planner, demand, chore, &scratch) : KILN_OK;
-    kiln_arena_free(&scratch);
-    return status;
+    return planner->db ? review(planner, demand, chore) : KILN_OK;
 }
 
 /* These lists shrink while other shards work, so a key's shard cannot follow from its place. */
 static kiln_status add_stored(struct planner *planner, const char *problem, enum effort effort) {
     struct invocation *call = planner->call;
-    struct binding binding;
-    struct arena scratch = {0};
-    kiln_status status = kiln_bind(call->context, problem, NULL, 0, 0, &scratch, &binding);
     struct demand demand = {.problem = problem};
-    if (!status) {
-        demand.key = kiln_arena_format(&call->arena, "%s", binding.key);
-        demand.space = binding.space_version;
-    }
-    kiln_arena_free(&scratch);
-    if (status == KILN_ERROR_MEMORY || (!status && !demand.key)) return KILN_NO_MEMORY();
+    kiln_status status = cli_bind_demand(call, &demand);
+    if (status == KILN_ERROR_MEMORY) return status;
     if (status) {
         kiln_log(call->context, KILN_LOG_WARNING, "passing over %s: %s", problem,
                  kiln_last_error());
@@ -130,20 +108,28 @@ struct sources {
     struct winners winners;
 };
 
+static bool was_cut_short(const struct winner *winner, const struct misses *misses) {
+    for (int i = 0; winner->effort == EFFORT_BRIEF && i < misses->count; i++)
+        if (strcmp(misses->items[i].key, winner->shape.key) == 0 &&
+            strcmp(misses->items[i].device, winner->shape.device) == 0)
+            return true;
+    return false;
+}
+
 static kiln_status plan_device(struct planner *planner, const struct sources *sources) {
     struct invocation *call = planner->call;
     const char *model = planner->device->model;
     for (int i = call->shard; i < sources->workload.count; i += call->shards ? call->shards : 1)
         KILN_TRY(add_chore(planner, &sources->workload.items[i], EFFORT_NORMAL));
-    for (int i = 0; i < sources->misses.count; i++)
+    for (int i = 0; call->misses && i < sources->misses.count; i++)
         if (strcmp(sources->misses.items[i].device, model) == 0)
             KILN_TRY(add_stored(planner, sources->misses.items[i].problem, EFFORT_NORMAL));
     for (int i = 0; i < sources->winners.count; i++) {
         const struct winner *winner = &sources->winners.items[i];
         enum standing standing = STANDING_CURRENT;
-        if (strcmp(winner->shape.device, model) == 0)
-            KILN_TRY(cli_standing(call, winner, &planner->device->target, &standing));
-        if (standing != STANDING_CURRENT)
+        if (strcmp(winner->shape.device, model) != 0) continue;
+        KILN_TRY(cli_standing(call, winner, &planner->device->target, &standing));
+        if (standing != STANDING_CURRENT || was_cut_short(winner, &sources->misses))
             KILN_TRY(add_stored(planner, winner->problem,
                                 winner->effort ? winner->effort : EFFORT_NORMAL));
     }
@@ -159,8 +145,7 @@ static bool is_seated(const struct agenda *agenda, int among, const char *model)
 static kiln_status plan(struct planner *planner, struct sources *sources) {
     struct invocation *call = planner->call;
     struct agenda *agenda = planner->agenda;
-    if (planner->db && call->misses)
-        KILN_TRY(kiln_tunedb_misses(planner->db, &call->arena, &sources->misses));
+    if (planner->db) KILN_TRY(kiln_tunedb_misses(planner->db, &call->arena, &sources->misses));
     if (planner->db && call->stale && !sources->workload.count)
         KILN_TRY(kiln_tunedb_winners(planner->db, NULL, &call->arena, &sources->winners));
     size_t most = (size_t)sources->workload.count * (size_t)agenda->seat_count +
@@ -173,7 +158,7 @@ static kiln_status plan(struct planner *planner, struct sources *sources) {
         if (!is_seated(agenda, i, planner->device->model)) KILN_TRY(plan_device(planner, sources));
     }
     int foreign = 0;
-    for (int i = 0; i < sources->misses.count; i++)
+    for (int i = 0; call->misses && i < sources->misses.count; i++)
         foreign += !is_seated(agenda, agenda->seat_count, sources->misses.items[i].device);
     if (foreign)
         kiln_log(call->context, KILN_LOG_WARNING,
@@ -210,7 +195,8 @@ kiln_status cli_make_agenda(struct invocation *call, struct agenda *agenda) {
         KILN_TRY(cli_describe_device(agenda->seats[i].name, &agenda->seats[i].device));
     struct planner planner = {.call = call, .agenda = agenda};
     bool from_database = call->misses || (call->stale && !sources.workload.count);
-    if ((from_database && call->options.database) || (*path && access(path, F_OK) == 0))
+    if ((from_database && (call->options.database || kiln_env("KILN_DB", NULL))) ||
+        (*path && access(path, F_OK) == 0))
         KILN_TRY(cli_open(path, TUNEDB_READ, &planner.db));
     planner.planned = json_object();
     kiln_status status = plan(&planner, &sources);

@@ -6,10 +6,10 @@
 #include <string.h>
 #include <unistd.h>
 
-enum { RUNNERS_UP_SHOWN = 8 };
+enum { RUNNERS_UP_SHOWN = 8, LOCK_SECONDS = 60 };
 
 kiln_status cli_open(const char *path, enum tunedb_access access, struct tunedb **db) {
-    kiln_status status = kiln_tunedb_open(path, access, db);
+    kiln_status status = kiln_tunedb_open_within(path, access, LOCK_SECONDS, db);
     return status == KILN_ERROR_IO ? KILN_ERROR_INPUT : status;
 }
 

@@ -7,7 +7,7 @@
 #include <math.h>
 #include <string.h>
 #include <strings.h>
-#include <unistd.h>
+#include <sys/stat.h>
 
 /* A binary that has to be compiled. */
 struct lack {
@@ -42,6 +42,11 @@ static kiln_status choose_winners(struct export *export) {
         if (json_object_get(keys, winners->items[i].shape.key))
             winners->items[count++] = winners->items[i];
     winners->count = count;
+    for (int i = 0; i < count; i++) json_object_del(keys, winners->items[i].shape.key);
+    if (json_object_size(keys))
+        kiln_log(call->context, KILN_LOG_WARNING,
+                 "%zu of the workload's keys have no winner; `kiln db verify` lists them",
+                 json_object_size(keys));
     json_decref(keys);
     return KILN_OK;
 }
@@ -59,8 +64,9 @@ static kiln_status supply(struct export *export, const struct need *need,
     struct lack *lack = kiln_arena_alloc(arena, 1, sizeof *lack);
     const char *source = kiln_arena_copy(arena, need->source, strlen(need->source));
     if (!lack || !source) return KILN_NO_MEMORY();
-    *lack =
-        (struct lack){.key = need->key, .target = *target, .order.build = {.source = source, .target = &lack->target}};
+    *lack = (struct lack){.key = need->key,
+                          .target = *target,
+                          .order.build = {.source = source, .target = &lack->target}};
     *export->last = lack;
     export->last = &lack->next;
     kiln_pool_submit(export->pool, &lack->order);
@@ -70,17 +76,18 @@ static kiln_status supply(struct export *export, const struct need *need,
 static kiln_status copy_winner(struct export *export, const struct winner *winner,
                                struct arena *scratch) {
     struct trials finalists;
-    struct assessment assessment;
-    KILN_TRY(kiln_tunedb_trials(export->from, &winner->shape, true, scratch, &finalists));
-    KILN_TRY(kiln_tunedb_put_winner(export->to, winner, &finalists, false));
-    if (!export->call->binaries) return KILN_OK;
-    KILN_TRY(cli_assess(export->call, winner, NULL, scratch, &assessment));
+    struct assessment assessment = {0};
+    if (export->call->binaries)
+        KILN_TRY(cli_assess(export->call, winner, NULL, scratch, &assessment));
     if (assessment.standing == STANDING_UNKNOWN)
         return KILN_BAD_INPUT("cannot tell what binaries '%s' needs on %s (give --ops, or choose "
                               "winners with --workload): %s",
                               winner->shape.key, winner->shape.device, assessment.why);
     export->stale += assessment.standing == STANDING_STALE;
     export->retired += assessment.standing == STANDING_RETIRED;
+    if (assessment.standing == STANDING_RETIRED) return KILN_OK;
+    KILN_TRY(kiln_tunedb_trials(export->from, &winner->shape, true, scratch, &finalists));
+    KILN_TRY(kiln_tunedb_put_winner(export->to, winner, &finalists, false));
     for (int i = 0; i < assessment.need_count; i++)
         KILN_TRY(supply(export, &assessment.needs[i], &assessment.target, scratch));
     return KILN_OK;
@@ -104,10 +111,9 @@ static kiln_status copy_all(struct export *export) {
                                 build->size};
         KILN_TRY(kiln_tunedb_put_binary(export->to, &binary, INFINITY));
     }
-    if (export->stale || export->retired)
-        kiln_log(context, KILN_LOG_WARNING,
-                 "%d winners are stale and %d retired; `kiln tune --stale` renews them",
-                 export->stale, export->retired);
+    if (export->stale)
+        kiln_log(context, KILN_LOG_WARNING, "%d winners are stale; `kiln tune --stale` renews them",
+                 export->stale);
     return KILN_OK;
 }
 
@@ -142,13 +148,28 @@ static kiln_status export(struct invocation *call, struct tunedb *db, json_t **r
     kiln_status status = call->text
                              ? cli_draft_close(&draft, 0666, write_text(&export, &draft))
                              : cli_draft_close(&draft, 0444, write_database(&export, &draft));
-    json_t *more = json_pack("{s:o, s:i, s:i, s:i}", "exported_to", cli_text(call->output),
-                             "winners", export.winners.count, "binaries",
-                             (int)json_object_size(export.binaries), "compiled", export.compiled);
+    json_t *more =
+        json_pack("{s:o, s:i, s:i, s:i, s:i}", "exported_to", cli_text(call->output), "winners",
+                  export.winners.count - export.retired, "retired_left_out", export.retired,
+                  "binaries", (int)json_object_size(export.binaries), "compiled", export.compiled);
     if (!status) json_object_update(*report, more);
     json_decref(more);
     json_decref(export.binaries);
     return status;
+}
+
+/* Whether nothing would be lost with the file: it is absent, empty, or an export of the same kind.
+ */
+static bool is_replaceable(const char *path, bool text) {
+    const char *start = text ? "{\"kiln_winners\"" : "SQLite format 3";
+    char head[32] = "";
+    struct stat about;
+    if (stat(path, &about) != 0 || !about.st_size) return true;
+    FILE *file = fopen(path, "rbe");
+    bool alike =
+        file && fread(head, 1, sizeof head, file) && memcmp(head, start, strlen(start)) == 0;
+    if (file) fclose(file);
+    return alike && (text || !(about.st_mode & 0222));
 }
 
 kiln_status cli_db_export(struct invocation *call, json_t **report) {
@@ -164,5 +185,9 @@ kiln_status cli_db_export(struct invocation *call, json_t **report) {
     if (call->output && cli_same_file(call->output, call->context->options.database))
         return KILN_BAD_INPUT("%s is the database that is being exported", call->output);
     if (call->output) KILN_TRY(cli_check_destination(call->output));
+    if (call->output && !call->force && !is_replaceable(call->output, call->text))
+        return KILN_BAD_INPUT("%s is there and is no earlier export. To read from it, name it with "
+                              "--db; to replace it, give --force",
+                              call->output);
     return cli_with_db(call, report, TUNEDB_READ, export);
 }

@@ -18,6 +18,7 @@ static const struct flag {
     {'M', "misses", NULL, "tune the keys that were served without a winner"},
     {'S', "stale", NULL, "tune again the winners whose templates have changed"},
     {'f', "force", NULL, "tune even the keys that are done"},
+    {'F', "force", NULL, "replace a file that is no earlier export"},
     {'e', "effort", "LEVEL", "quick, normal (the default) or exhaustive"},
     {'n', "shard", "I/N", "do the I-th of N shares of the work"},
     {'T', "timeout", "SECONDS", "after which a config is taken to hang; 20 by default"},
@@ -129,6 +130,7 @@ static kiln_status apply(struct invocation *call, const struct flag *flag, const
         break;
     case 'M': call->misses = true; break;
     case 'S': call->stale = true; break;
+    case 'F':
     case 'f': call->force = true; break;
     case 'e': return read_effort(value, &call->effort);
     case 'n': return read_shard(value, call);

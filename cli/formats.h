@@ -32,9 +32,12 @@ struct demand {
     const char *problem; /* as it was typed, but for one value of each list */
     const char *key;     /* no other demand of its workload has the same */
     int space;
-    bool pinned; /* it has a `config=` */
-    int line;    /* in its file, or 0 */
+    const char *pins; /* its `config=`, or "" */
+    int line;         /* in its file, or 0 */
 };
+
+/* Fills in the rest from `problem`. */
+kiln_status cli_bind_demand(struct invocation *call, struct demand *demand);
 
 struct workload {
     struct demand *items;

@@ -31,7 +31,7 @@ static const struct command {
      cli_db_merge},
     {"db import", "FILE...", "D" COMMON, "Take in text or databases, whose winners prevail",
      cli_db_import},
-    {"db export", "[FILE]", "oWBxDt" COMMON, "Write the winners to a read-only file, or as text",
+    {"db export", "[FILE]", "oWBxFDt" COMMON, "Write the winners to a read-only file, or as text",
      cli_db_export},
     {"db verify", "[" PROBLEM "]", "WBgDt" COMMON,
      "Check a database, and say what it does not cover", cli_db_verify},

@@ -12,17 +12,18 @@ struct merger {
     int added, replaced, kept, binaries;
 };
 
-static bool is_database(const char *path) {
+static bool is_database(const char *path, bool if_empty) {
     static const char MAGIC[] = "SQLite format 3";
     char head[sizeof MAGIC] = "";
     FILE *file = strcmp(path, "-") == 0 ? NULL : fopen(path, "rbe");
     size_t size = file ? fread(head, 1, sizeof head, file) : 1;
     if (file) fclose(file);
-    return size == 0 || memcmp(head, MAGIC, sizeof head) == 0; /* a killed tuner's may be empty */
+    return size ? memcmp(head, MAGIC, sizeof head) == 0 : if_empty;
 }
 
-/* One that today's templates made, then the faster, then the later. This is a total order, so the
- * order of the files does not matter. */
+/* One that today's templates made, then that of the longer search, the faster, and the later.
+ * Effort comes before time, since a key's winners may have been timed at sizes a factor of 2 apart.
+ * This is a total order, so the order of the files does not matter. */
 static kiln_status better(struct merger *merger, const struct winner *ours,
                           const struct winner *theirs, bool *theirs_is) {
     enum standing our_standing = STANDING_CURRENT, their_standing = STANDING_CURRENT;
@@ -31,18 +32,19 @@ static kiln_status better(struct merger *merger, const struct winner *ours,
         KILN_TRY(cli_standing(merger->call, ours, NULL, &our_standing));
         KILN_TRY(cli_standing(merger->call, theirs, NULL, &their_standing));
     }
-    int later = strcmp(theirs->tuned_at, ours->tuned_at);
-    *theirs_is = their_standing != our_standing ? their_standing < our_standing
-                 : theirs->microseconds != ours->microseconds
-                     ? theirs->microseconds < ours->microseconds
-                 : later ? later > 0
-                         : strcmp(theirs->config, ours->config) < 0;
+    double leads[] = {(double)our_standing - their_standing, (double)theirs->effort - ours->effort,
+                      ours->microseconds - theirs->microseconds,
+                      strcmp(theirs->tuned_at, ours->tuned_at),
+                      strcmp(ours->config, theirs->config)};
+    size_t first = 0;
+    while (first + 1 < KILN_COUNT(leads) && leads[first] == 0) first++;
+    *theirs_is = leads[first] > 0;
     return KILN_OK;
 }
 
 static bool same_search(const struct winner *one, const struct winner *other) {
     return strcmp(one->config, other->config) == 0 && strcmp(one->tuned_at, other->tuned_at) == 0 &&
-           strcmp(one->fingerprint, other->fingerprint) == 0;
+           strcmp(one->fingerprint, other->fingerprint) == 0 && one->effort == other->effort;
 }
 
 /* `from` has the winner's trials, or is NULL. */
@@ -84,13 +86,13 @@ static kiln_status take_binary(struct merger *merger, struct tunedb *from, const
     return binary.bytes ? kiln_tunedb_put_binary(merger->into, &binary, INFINITY) : KILN_OK;
 }
 
-/* A miss is moot where a winner serves. */
+/* A miss is moot where the winner of a whole search serves. */
 static kiln_status take_miss(struct merger *merger, const struct miss *miss, struct arena *arena) {
     struct winners winners;
     KILN_TRY(kiln_tunedb_winners(merger->into, miss->key, arena, &winners));
     for (int i = 0; i < winners.count; i++) {
         enum standing standing = STANDING_RETIRED;
-        if (strcmp(winners.items[i].shape.device, miss->device) == 0)
+        if (winners.items[i].effort && strcmp(winners.items[i].shape.device, miss->device) == 0)
             KILN_TRY(cli_standing(merger->call, &winners.items[i], NULL, &standing));
         if (standing != STANDING_RETIRED) return KILN_OK;
     }
@@ -123,11 +125,13 @@ struct source {
     struct winners text;
 };
 
-static kiln_status inspect(struct invocation *call, struct source *source) {
+static kiln_status inspect(const struct merger *merger, struct source *source) {
+    struct invocation *call = merger->call;
     struct tunedb *db = NULL;
     char *text = NULL;
     size_t size = 0;
-    source->database = is_database(source->path);
+    source->database =
+        is_database(source->path, !merger->overrule); /* a killed shard's may be empty */
     if (source->database) {
         KILN_TRY(cli_open(source->path, TUNEDB_READ, &db));
         kiln_tunedb_close(db);
@@ -169,7 +173,7 @@ static kiln_status merge(struct invocation *call, bool overrule, json_t **report
     for (const char **word = call->words; *word; word++) {
         if (cli_same_file(*word, path)) continue; /* as a pattern like *.db will have it */
         sources[count].path = *word;
-        KILN_TRY(inspect(call, &sources[count++]));
+        KILN_TRY(inspect(&merger, &sources[count++]));
     }
     KILN_TRY(cli_open(path, TUNEDB_WRITE, &merger.into));
     kiln_status status = take_all(&merger, sources, count);

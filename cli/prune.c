@@ -1,5 +1,5 @@
-/* kiln db prune: drops retired winners, and the binaries that no winner needs. A winner that this
- * Kiln cannot judge stays, and so does its binary. */
+/* kiln db prune: drops retired winners, answered misses, and the binaries that no winner needs. A
+ * winner that this Kiln cannot judge stays, and so does its binary. */
 #include "cli/db.h"
 
 struct pruning {
@@ -18,6 +18,8 @@ static kiln_status weigh(struct pruning *pruning, const struct winner *winner,
         json_object_set_new(pruning->needed, assessment.needs[i].key.hex, json_true());
     if (assessment.standing == STANDING_UNKNOWN)
         json_object_set_new_nocheck(pruning->needed, winner->binary, json_true());
+    if (assessment.standing <= STANDING_STALE && winner->effort && !pruning->call->dry_run)
+        return kiln_tunedb_drop_miss(pruning->db, winner->shape.key, winner->shape.device);
     if (assessment.standing != STANDING_RETIRED) return KILN_OK;
     json_array_append_new(pruning->dropped,
                           json_pack("{s:o, s:o, s:o}", "key", cli_text(winner->shape.key), "device",

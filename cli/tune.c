@@ -3,7 +3,8 @@
 
 #include "base/system.h"
 
-static const char *const state_names[] = {"left", "running", "kept", "tuned", "failed"};
+static const char *const state_names[] = {"left",  "running",   "kept",
+                                          "tuned", "cut short", "failed"};
 
 static json_t *make_row(const struct chore *chore) {
     json_t *row = json_pack("{s:o, s:o, s:s}", "key", cli_text(chore->key), "device",
@@ -27,15 +28,14 @@ static kiln_status summarize(struct invocation *call, const struct agenda *agend
         json_array_append_new(failures, json_pack("{s:o, s:o}", "key", cli_text(chore->key),
                                                   "reason", cli_text(chore->failure)));
     }
-    *report =
-        json_pack("{s:o, s:i, s:i, s:i, s:i, s:f, s:o, s:o}", "database",
-                  cli_text(call->context->options.database), "tuned", counts[CHORE_TUNED], "kept",
-                  counts[CHORE_KEPT], "left", counts[CHORE_LEFT], "failed", counts[CHORE_FAILED],
-                  "seconds", seconds, "problems", rows, "failures", failures);
-    if (!failed && counts[CHORE_LEFT])
+    int left = counts[CHORE_LEFT] + counts[CHORE_CUT_SHORT];
+    *report = json_pack("{s:o, s:i, s:i, s:i, s:i, s:f, s:o, s:o}", "database",
+                        cli_text(call->context->options.database), "tuned", counts[CHORE_TUNED],
+                        "kept", counts[CHORE_KEPT], "left", left, "failed", counts[CHORE_FAILED],
+                        "seconds", seconds, "problems", rows, "failures", failures);
+    if (!failed && left)
         kiln_log(call->context, KILN_LOG_WARNING,
-                 "the budget is spent with %d left; the same command goes on from here",
-                 counts[CHORE_LEFT]);
+                 "the budget is spent with %d left; the same command goes on from here", left);
     if (!failed) return KILN_OK;
     return KILN_FAIL(failed->status, "%d of %d searches failed. The first: %s",
                      counts[CHORE_FAILED], agenda->count, failed->failure ? failed->failure : "");

@@ -1,5 +1,6 @@
-/* kiln tune. agenda.c decides what to search, crew.c keeps each device busy with a process of
- * worker.c, and tune.c reports. The parent never runs a kernel, so none can harm it. */
+/* kiln tune. agenda.c decides what to search, crew.c shares that among the devices, errand.c sees
+ * one search through with processes of worker.c, and tune.c reports. The parent never runs a
+ * kernel, so none can harm it. */
 #ifndef KILN_CLI_TUNE_H
 #define KILN_CLI_TUNE_H
 
@@ -11,7 +12,15 @@ struct chore {
     const char *model; /* NULL for any */
     enum effort effort;
     struct winner stored; /* with no config if there is none that serves */
-    enum { CHORE_LEFT, CHORE_RUNNING, CHORE_KEPT, CHORE_TUNED, CHORE_FAILED } state;
+    enum {
+        CHORE_LEFT,
+        CHORE_RUNNING,
+        CHORE_KEPT,
+        CHORE_TUNED,
+        CHORE_CUT_SHORT,
+        CHORE_FAILED
+    } state;
+    uint64_t failed_seats; /* a bit for each on which it could not begin */
 
     json_t *report; /* the worker's */
     kiln_status status;
@@ -35,13 +44,12 @@ kiln_status cli_make_agenda(struct invocation *call, struct agenda *agenda);
 /* Works until the agenda or the budget is spent, or the machine proves unfit for any chore. */
 kiln_status cli_work(struct invocation *call, struct agenda *agenda);
 
-/* A worker reads the verdicts so far from standard input, as a JSON array of cli_report_trial's
- * rows. It writes to this descriptor, a line each, objects of these kinds:
+/* A worker reads {"careful": ..., "verdicts": {config: a row of cli_report_trial's, ...}}. Its
+ * events are of these kinds:
  *
  *   {"log": level, "text": ...}
  *   {"activity": an enum activity, "config": ...}
  *   {"verdict": a row}
  *   {"status": a kiln_status, "text": ..., "spoiled": ..., "report": ...}, which is the last */
-enum { CLI_EVENTS = 3 };
 
 #endif

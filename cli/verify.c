@@ -8,9 +8,10 @@ struct audit {
     struct invocation *call;
     struct tunedb *db;
     bool binaries;  /* a winner must have them */
+    bool demanded;  /* there is a workload */
     json_t *intact; /* the keys of those that are */
     json_t *faults;
-    int checked, stale;
+    int checked, stale, retired;
 };
 
 static void add_fault(struct audit *audit, const struct shape_key *shape, int line,
@@ -48,7 +49,9 @@ static kiln_status check_winner(struct audit *audit, const struct winner *winner
     struct arena scratch = {0};
     struct assessment assessment;
     kiln_status status = cli_assess(audit->call, winner, target, &scratch, &assessment);
-    const char *reason = assessment.why;
+    bool harmless = assessment.standing == STANDING_RETIRED && !audit->demanded;
+    const char *reason = harmless ? NULL : assessment.why;
+    audit->retired += harmless;
     for (int i = 0; audit->binaries && i < assessment.need_count; i++)
         if (!json_object_get(audit->intact, assessment.needs[i].key.hex))
             reason = "a binary is missing, so it needs a compiler";
@@ -100,10 +103,17 @@ static kiln_status check_all(struct audit *audit, const struct workload *workloa
 static kiln_status verify(struct invocation *call, struct tunedb *db, json_t **report) {
     struct workload workload;
     KILN_TRY(cli_given_workload(call, &workload));
-    struct audit audit = {.call = call, .db = db, .intact = json_object(), .faults = json_array()};
+    struct audit audit = {.call = call,
+                          .db = db,
+                          .demanded = workload.count > 0,
+                          .intact = json_object(),
+                          .faults = json_array()};
     kiln_status status = check_all(&audit, &workload);
-    json_t *more = json_pack("{s:i, s:i, s:b, s:O}", "checked", audit.checked, "stale", audit.stale,
-                             "binaries_checked", audit.binaries, "faults", audit.faults);
+    if (audit.checked == audit.retired)
+        add_fault(&audit, &(struct shape_key){.device = call->devices}, 0, "there are no winners");
+    json_t *more = json_pack("{s:i, s:i, s:i, s:b, s:O}", "checked", audit.checked, "stale",
+                             audit.stale, "retired", audit.retired, "binaries_checked",
+                             audit.binaries, "faults", audit.faults);
     if (!status) json_object_update(*report, more);
     size_t faults = json_array_size(audit.faults);
     json_decref(more);

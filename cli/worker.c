@@ -1,4 +1,5 @@
 /* kiln worker: one search, in a process that `kiln tune` can afford to lose. */
+#include "cli/child.h"
 #include "cli/job.h"
 #include "cli/tune.h"
 #include "runtime/loader.h"
@@ -12,7 +13,7 @@
 #include <sys/resource.h>
 #include <unistd.h>
 
-enum { TRIALS_SHOWN = 8 };
+enum { TRIALS_SHOWN = 8, LOCK_SECONDS = 300 /* a long merge must not cost a finished search */ };
 
 static FILE *events;
 static bool spoiled;
@@ -40,17 +41,18 @@ static double number(const json_t *row, const char *name) {
     return json_number_value(json_object_get(row, name));
 }
 
-/* The trials point into `rows`. */
-static kiln_status read_verdicts(const json_t *rows, struct arena *arena, struct trials *trials) {
-    json_t *row = NULL;
-    size_t i = 0;
-    if (!json_is_array(rows)) return KILN_BAD_INPUT("a worker is started by `kiln tune`");
-    trials->items = kiln_arena_alloc(arena, json_array_size(rows), sizeof *trials->items);
+/* The trials point into `input`. */
+static kiln_status read_input(const json_t *input, struct arena *arena, struct mandate *mandate) {
+    json_t *rows = json_object_get(input, "verdicts"), *row = NULL;
+    struct trials *trials = &mandate->verdicts;
+    const char *config = NULL;
+    if (!rows) return KILN_BAD_INPUT("a worker is started by `kiln tune`");
+    mandate->careful = json_is_true(json_object_get(input, "careful"));
+    trials->items = kiln_arena_alloc(arena, json_object_size(rows), sizeof *trials->items);
     if (!trials->items) return KILN_NO_MEMORY();
-    json_array_foreach (rows, i, row) {
-        const char *config = json_string_value(json_object_get(row, "config"));
+    json_object_foreach (rows, config, row) {
         trials->items[trials->count++] =
-            (struct trial){.config = config ? config : "",
+            (struct trial){.config = config,
                            .rejection = json_string_value(json_object_get(row, "rejection")),
                            .microseconds = number(row, "microseconds"),
                            .spread = number(row, "spread"),
@@ -86,14 +88,15 @@ static json_t *make_report(const struct job *job, struct tuning *tuning) {
 /* Storing is all that this command is for, so here, unlike in an op, the store may fail it. */
 static kiln_status check_database(const char *path) {
     struct tunedb *db = NULL;
-    kiln_status status = *path ? kiln_tunedb_open(path, TUNEDB_WRITE, &db) : KILN_OK;
+    kiln_status status =
+        *path ? kiln_tunedb_open_within(path, TUNEDB_WRITE, LOCK_SECONDS, &db) : KILN_OK;
     if (db) status = kiln_tunedb_check_writable(db);
     kiln_tunedb_close(db);
     return status ? KILN_FAIL(KILN_ERROR_IO, "a winner could not be stored: %s", kiln_last_error())
                   : KILN_OK;
 }
 
-static kiln_status search(struct job *job, const json_t *verdicts, json_t **report) {
+static kiln_status search(struct job *job, const json_t *input, json_t **report) {
     static const struct watcher watcher = {send_activity, send_verdict};
     struct invocation *call = job->call;
     const char *database = call->context->options.database;
@@ -103,7 +106,7 @@ static kiln_status search(struct job *job, const json_t *verdicts, json_t **repo
                               .watcher = &watcher};
     struct tuning tuning;
     struct program validator; /* so that the database serves `kiln run` where nothing can compile */
-    KILN_TRY(read_verdicts(verdicts, &call->arena, &mandate.verdicts));
+    KILN_TRY(read_input(input, &call->arena, &mandate));
     KILN_TRY(check_database(database));
     KILN_TRY(
         kiln_prepare(&job->visit, &job->binding, PROGRAM_VALIDATE, NULL, &call->arena, &validator));
@@ -111,6 +114,11 @@ static kiln_status search(struct job *job, const json_t *verdicts, json_t **repo
         kiln_tune(&job->visit, &job->binding, job->given, &mandate, &call->arena, &tuning);
     spoiled = tuning.spoiled;
     KILN_TRY(status);
+    const struct winner *winner = &tuning.winner;
+    if (winner->effort == EFFORT_BRIEF) /* the mark by which --misses and --stale come back to it */
+        kiln_store_put_miss(
+            call->context->store,
+            &(struct miss){winner->shape.key, winner->shape.device, winner->problem, 1});
     *report = make_report(job, &tuning);
     if (tuning.stored || !*database) return KILN_OK;
     return KILN_FAIL(KILN_ERROR_IO, "the winner could not be stored in %s", database);
@@ -122,9 +130,9 @@ static kiln_status tune(struct job *job, json_t **report) {
     if (job->binding.empty)
         return KILN_BAD_INPUT("%s has a dimension of 0, so there is nothing to time",
                               job->binding.problem);
-    json_t *verdicts = json_loadf(stdin, 0, NULL);
-    kiln_status status = search(job, verdicts, report);
-    json_decref(verdicts);
+    json_t *input = json_loadf(stdin, 0, NULL);
+    kiln_status status = search(job, input, report);
+    json_decref(input);
     return status;
 }
 
@@ -135,6 +143,7 @@ kiln_status cli_worker(struct invocation *call, json_t **report) {
     prctl(PR_SET_PDEATHSIG, SIGKILL);
     setrlimit(RLIMIT_CORE, &(struct rlimit){0, 0});
     call->context->options.log = send_log;
+    call->context->lock_seconds = LOCK_SECONDS;
     send_activity(ACTIVITY_OWN, NULL);
 
     json_t *own = NULL;

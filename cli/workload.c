@@ -37,8 +37,7 @@ static kiln_status add_pattern(struct reading *reading, const char *pattern, int
     return KILN_BAD_INPUT("the problems take more than %d MiB", MAX_PROBLEM_BYTES >> 20);
 }
 
-static kiln_status bind_demand(struct invocation *call, struct demand *demand,
-                               struct arena *scratch) {
+static kiln_status describe(struct invocation *call, struct demand *demand, struct arena *scratch) {
     struct binding binding;
     KILN_TRY(kiln_bind(call->context, demand->problem, NULL, 0, 0, scratch, &binding));
     if (binding.empty)
@@ -47,8 +46,15 @@ static kiln_status bind_demand(struct invocation *call, struct demand *demand,
     if (binding.config) KILN_TRY(kiln_check_pins(call->context->generator, &binding));
     demand->key = kiln_arena_format(&call->arena, "%s", binding.key);
     demand->space = binding.space_version;
-    demand->pinned = binding.config != NULL;
-    return demand->key ? KILN_OK : KILN_NO_MEMORY();
+    demand->pins = binding.config ? kiln_arena_format(&call->arena, "%s", binding.config) : "";
+    return demand->key && demand->pins ? KILN_OK : KILN_NO_MEMORY();
+}
+
+kiln_status cli_bind_demand(struct invocation *call, struct demand *demand) {
+    struct arena scratch = {0};
+    kiln_status status = describe(call, demand, &scratch);
+    kiln_arena_free(&scratch);
+    return status;
 }
 
 /* Of the demands with one key, the first stays. */
@@ -59,10 +65,8 @@ static kiln_status bind_all(struct reading *reading) {
     int count = workload->count;
     workload->count = 0;
     for (int i = 0; !status && i < count; i++) {
-        struct arena scratch = {0};
         struct demand demand = workload->items[i];
-        status = at_line(reading, demand.line, bind_demand(reading->call, &demand, &scratch));
-        kiln_arena_free(&scratch);
+        status = at_line(reading, demand.line, cli_bind_demand(reading->call, &demand));
         if (status || json_object_get(seen, demand.key)) continue;
         json_object_set_new_nocheck(seen, demand.key, json_true());
         workload->items[workload->count++] = demand;

@@ -5,13 +5,15 @@
 #
 # Run it on a login node, in a folder that all nodes share and with kiln on the PATH. Choose the
 # partition and the time limit with SBATCH_PARTITION and SBATCH_TIMELIMIT. RESOURCES replaces what a
-# shard asks for. Run again, it goes on from where each shard stopped.
+# shard asks for. Each shard starts from DATABASE, and from where it stopped last time.
 set -euo pipefail
 read -ra resources <<<"${RESOURCES:---gres=gpu:1 --cpus-per-task=16}"
 
 case ${1:-} in
 --shard)
-    kiln tune --workload "$2" --db "$3.shards/$SLURM_ARRAY_TASK_ID.db" --shard "$SLURM_ARRAY_TASK_ID/$4" "${@:5}"
+    shard=$3.shards/$SLURM_ARRAY_TASK_ID.db
+    [[ ! -f $3 ]] || kiln db merge --db "$shard" "$3"
+    kiln tune --workload "$2" --db "$shard" --shard "$SLURM_ARRAY_TASK_ID/$4" "${@:5}"
     ;;
 --merge)
     kiln db merge --db "$3" "$3".shards/*.db

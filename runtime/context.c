@@ -17,6 +17,7 @@ kiln_status kiln_context_create(const kiln_options *options, kiln_context **cont
     *context = NULL;
     kiln_context *made = calloc(1, sizeof *made);
     if (!made) return KILN_NO_MEMORY();
+    made->lock_seconds = TUNEDB_LOCK_SECONDS;
     pthread_mutex_init(&made->lock, NULL);
     pthread_mutex_init(&made->tuning, NULL);
     kiln_status status = kiln_options_settle(options, &made->arena, &made->options, &made->choice);

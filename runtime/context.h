@@ -15,6 +15,7 @@ struct kiln_context {
     kiln_options options;
     struct device_choice choice;
     double binary_limit; /* bytes, in the user's database */
+    int lock_seconds;    /* how long to wait for a locked one */
     struct generator *generator;
     struct store *store;
     struct arena arena;

@@ -87,7 +87,7 @@ static kiln_status unit_load(struct unit *unit, struct device *device, struct ar
 
 static void unit_keep(struct unit *unit, struct device *device) {
     if (!unit->unkept) return;
-    if (unit->fresh) kiln_store_put_binary(device->context->store, &unit->binary);
+    if (unit->fresh) kiln_store_put_binaries(device->context->store, &unit->binary, 1);
     pthread_mutex_lock(&device->context->lock);
     unit->unkept->next = device->modules;
     device->modules = unit->unkept;
@@ -245,6 +245,21 @@ kiln_status kiln_batch_load(struct batch *batch, const char *config,
 
 void kiln_batch_keep(struct batch *batch, const char *config) {
     unit_keep(&find_entry(batch, config)->task->unit, batch->visit->device);
+}
+
+void kiln_batch_store(struct batch *batch, const char *except) {
+    const struct task *spared = find_entry(batch, except)->task;
+    int count = 0;
+    for (const struct task *task = batch->tasks; task; task = task->next) count++;
+    struct binary *binaries = kiln_arena_alloc(&batch->arena, (size_t)count, sizeof *binaries);
+    if (!binaries) return;
+    count = 0;
+    for (struct task *task = batch->tasks; task; task = task->next) {
+        if (task == spared || !task->unit.fresh || !task->unit.unkept) continue;
+        binaries[count++] = task->unit.binary;
+        task->unit.fresh = false;
+    }
+    if (count) kiln_store_put_binaries(batch->visit->device->context->store, binaries, count);
 }
 
 void kiln_batch_end(struct batch *batch) {

@@ -33,6 +33,9 @@ kiln_status kiln_batch_load(struct batch *batch, const char *config,
 /* Keeps a loaded config's kernels beyond the batch, and stores their binary. */
 void kiln_batch_keep(struct batch *batch, const char *config);
 
+/* Stores every binary that it has compiled and loaded, but for the one of `except`. */
+void kiln_batch_store(struct batch *batch, const char *except);
+
 /* Unloads what was not kept, none of which may still be running. Takes NULL. */
 void kiln_batch_end(struct batch *batch);
 

@@ -69,3 +69,10 @@ kiln_status kiln_referee_judge(struct referee *referee, const char *config,
                ? arbitrate(referee, config, program)
                : status;
 }
+
+kiln_status kiln_referee_confirm(struct referee *referee, const char *config,
+                                 const struct program *program) {
+    double error = 0;
+    KILN_TRY(expect_reference(referee, config));
+    return kiln_workbench_check(referee->full, program, &error);
+}

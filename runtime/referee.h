@@ -25,6 +25,10 @@ void kiln_referee_close(struct referee *referee);
 kiln_status kiln_referee_judge(struct referee *referee, const char *config,
                                const struct program *program, double *error);
 
+/* Holds a program that has passed to the reference at full size, for want of a second opinion. */
+kiln_status kiln_referee_confirm(struct referee *referee, const char *config,
+                                 const struct program *program);
+
 /* Whether any candidate has written beside its tensors. */
 bool kiln_referee_breached(const struct referee *referee);
 

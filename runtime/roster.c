@@ -61,7 +61,10 @@ kiln_status kiln_roster_open(const struct device *device, const struct binding *
     for (int i = 0; i < related; i++) {
         call(roster, rank_of(roster, relatives[i].winner.config));
         /* No winner is replaced without a hearing. */
-        if (relatives[i].distance == 0) roster->essential = roster->queue.count;
+        if (relatives[i].distance > 0 || strcmp(relatives[i].winner.shape.key, shape.key) != 0)
+            continue;
+        roster->essential = roster->queue.count;
+        if (!roster->incumbent.config) roster->incumbent = relatives[i].winner;
     }
     for (int i = 0; related && i < relatives[0].finalists.count; i++)
         call(roster, rank_of(roster, relatives[0].finalists.items[i].config));

@@ -9,8 +9,9 @@ struct roster {
     struct configs ranked; /* every legal config; the first is the default */
     bool *called;          /* by rank */
 
-    struct configs queue; /* it only grows */
-    int essential;        /* so many at its head are tried however late it is */
+    struct configs queue;    /* it only grows */
+    int essential;           /* so many at its head are tried however late it is */
+    struct winner incumbent; /* the key's own, with no config if there is none */
 
     bool borrows; /* the binaries that were compiled for `borrowed_scale` will do */
     double borrowed_scale;

@@ -3,6 +3,7 @@
 #include "runtime/loader.h"
 #include "runtime/tuner.h"
 
+#include <stdio.h>
 #include <string.h>
 
 /* How long to wait for another process's search, in units of this one's own `tune_seconds`. */
@@ -85,15 +86,29 @@ static kiln_status adopt_first_ranked(struct quest *quest, kiln_origin origin) {
     return adopt(quest, ranked.items[0], origin);
 }
 
+/* Where there is no compiler, a winner without its binary gives way to a later file's. */
 static kiln_status adopt_stored(struct quest *quest) {
     struct store *store = quest->visit->device->context->store;
+    char lack[KILN_MESSAGE_SIZE] = "";
     for (int i = 0; i < kiln_store_count(store) && !quest->draft.config; i++) {
         const char *config = kiln_store_winner(store, i, &quest->shape, &quest->scratch);
-        KILN_TRY(adopt_if_legal(quest, config,
-                                i == STORE_USER ? KILN_ORIGIN_DATABASE : KILN_ORIGIN_SHIPPED));
+        kiln_status status = adopt_if_legal(
+            quest, config, i == STORE_USER ? KILN_ORIGIN_DATABASE : KILN_ORIGIN_SHIPPED);
+        if (status == KILN_ERROR_UNAVAILABLE)
+            snprintf(lack, sizeof lack, "%s", kiln_last_error());
+        else
+            KILN_TRY(status);
         if (i == STORE_USER) quest->outdated = config && !quest->draft.config;
     }
-    return KILN_OK;
+    if (quest->draft.config || !*lack) return KILN_OK;
+    return KILN_FAIL(KILN_ERROR_UNAVAILABLE,
+                     "no database has the binary of the winner for '%s', and %s",
+                     quest->binding->key, lack);
+}
+
+static void record_miss(const struct quest *quest) {
+    struct miss miss = {quest->binding->key, quest->shape.device, quest->binding->problem, 1};
+    kiln_store_put_miss(quest->visit->device->context->store, &miss);
 }
 
 static kiln_status adopt_nearest(struct quest *quest) {
@@ -114,6 +129,7 @@ static kiln_status adopt_tuned(struct quest *quest, const struct frame *given) {
     if (status == KILN_ERROR_MEMORY) {
         kiln_log(context, KILN_LOG_WARNING, "%s was not tuned: %s", quest->binding->key,
                  kiln_last_error());
+        record_miss(quest);
         return adopt_nearest(quest);
     }
     KILN_TRY(status);
@@ -161,8 +177,7 @@ static kiln_status handle_miss(struct quest *quest, kiln_mode mode, bool capturi
                          "for '%s' on %s",
                          binding->key, quest->shape.device);
     quest->draft.provisional = mode == KILN_MODE_TUNE && capturing;
-    struct miss miss = {binding->key, quest->shape.device, binding->problem, 1};
-    kiln_store_put_miss(quest->visit->device->context->store, &miss);
+    record_miss(quest);
     return adopt_nearest(quest);
 }
 

@@ -74,7 +74,9 @@ static struct file *open_file(struct store *store, int which, bool create) {
     if (usable && !file->db && which == STORE_USER && !create)
         usable = access(file->path, F_OK) == 0 || errno != ENOENT;
     kiln_status status =
-        usable && !file->db ? kiln_tunedb_open(file->path, how, &file->db) : KILN_OK;
+        usable && !file->db
+            ? kiln_tunedb_open_within(file->path, how, store->context->lock_seconds, &file->db)
+            : KILN_OK;
     pthread_mutex_unlock(&store->opening);
     return usable && went_well(store, file, status, &file->read_again) ? file : NULL;
 }
@@ -145,9 +147,18 @@ bool kiln_store_put_winner(struct store *store, const struct winner *winner,
     return WRITE(file, kiln_tunedb_put_winner(file->db, winner, trials, replace));
 }
 
-void kiln_store_put_binary(struct store *store, const struct binary *binary) {
+static kiln_status put_binaries(struct tunedb *db, const struct binary *binaries, int count,
+                                double limit) {
+    kiln_status status = KILN_OK;
+    KILN_TRY(kiln_tunedb_begin(db));
+    for (int i = 0; !status && i < count; i++)
+        status = kiln_tunedb_put_binary(db, &binaries[i], limit);
+    return kiln_tunedb_conclude(db, status);
+}
+
+void kiln_store_put_binaries(struct store *store, const struct binary *binaries, int count) {
     struct file *file = writable(store);
-    (void)WRITE(file, kiln_tunedb_put_binary(file->db, binary, store->context->binary_limit));
+    (void)WRITE(file, put_binaries(file->db, binaries, count, store->context->binary_limit));
 }
 
 void kiln_store_put_miss(struct store *store, const struct miss *miss) {

@@ -40,7 +40,7 @@ bool kiln_store_binary(struct store *store, const char *key, struct arena *arena
 /* These write to the user's database. The first says whether it did. */
 bool kiln_store_put_winner(struct store *store, const struct winner *winner,
                            const struct trials *trials, bool replace);
-void kiln_store_put_binary(struct store *store, const struct binary *binary);
+void kiln_store_put_binaries(struct store *store, const struct binary *binaries, int count);
 void kiln_store_put_miss(struct store *store, const struct miss *miss);
 
 /* kiln_tunedb_lease, on the user's database. */

@@ -46,6 +46,10 @@ static struct trial *fastest(const struct search *search, bool finalist) {
     return best;
 }
 
+static bool is_offline(const struct search *search) {
+    return search->mandate->effort != EFFORT_BRIEF;
+}
+
 static void begin(const struct search *search, enum activity activity, const char *config) {
     if (search->mandate->watcher) search->mandate->watcher->begin(activity, config);
 }
@@ -68,7 +72,7 @@ static kiln_status reject(struct search *search, struct trial *trial, kiln_statu
     if (!rejection) return KILN_NO_MEMORY();
     *trial = (struct trial){.config = trial->config, .rejection = rejection, .error = trial->error};
     announce(search, trial);
-    bool news = !search->first_failure && status != KILN_ERROR_MEMORY;
+    bool news = !search->first_failure && (status != KILN_ERROR_MEMORY || is_offline(search));
     if (!search->first_failure) search->first_failure = status;
     kiln_log(visit->device->context, news ? KILN_LOG_WARNING : KILN_LOG_INFO, "%s: rejected %s: %s",
              search->binding->key, trial->config, rejection);
@@ -131,13 +135,27 @@ static kiln_status screen(struct search *search) {
         kiln_log(search->visit->device->context, KILN_LOG_PROGRESS, "tuning %s: config %d of %d",
                  search->binding->op, search->mandate->verdicts.count + i + 1,
                  search->mandate->verdicts.count + queue->count);
-        if (late <= 0) kiln_batch_foresee(search->batch, queue->items + i, queue->count - i);
+        if (late <= 0 && !search->mandate->careful)
+            kiln_batch_foresee(search->batch, queue->items + i, queue->count - i);
         KILN_TRY(try_config(search, queue->items[i]));
     }
     return KILN_OK;
 }
 
 /* ---- The finals ------------------------------------------------------------------------------ */
+
+/* A sole survivor is its own anchor, so at full size nothing has checked it. */
+static kiln_status confirm_sole_survivor(struct search *search) {
+    struct trial *survivor = fastest(search, false);
+    const struct program *program = NULL;
+    EACH_TRIAL (trial, search) {
+        if (!trial->rejection && trial != survivor) return KILN_OK;
+    }
+    if (!survivor || search->referee.overruled) return KILN_OK;
+    kiln_status status = load(search, survivor->config, &program);
+    if (!status) status = kiln_referee_confirm(&search->referee, survivor->config, program);
+    return status ? reject(search, survivor, status) : KILN_OK;
+}
 
 /* Leaves no finalists if one of them fails. */
 static kiln_status run_finals(struct search *search) {
@@ -182,10 +200,11 @@ static kiln_status describe(struct search *search, const struct trial *won, stru
     const struct program *program = NULL;
     struct cost cost = {0};
     KILN_TRY(kiln_batch_load(search->batch, won->config, &program));
-    if (search->mandate->effort != EFFORT_BRIEF && !device->target.simulated)
+    if (is_offline(search) && !device->target.simulated)
         KILN_TRY(kiln_measure_cost(search->visit, search->binding,
                                    kiln_workbench_frame(search->referee.full), &cost));
     const struct roster *roster = &search->roster;
+    const char *pins = search->binding->config;
     *winner = (struct winner){
         .shape = kiln_shape_key(device, search->binding),
         .config = won->config,
@@ -193,7 +212,9 @@ static kiln_status describe(struct search *search, const struct trial *won, stru
             kiln_arena_format(search->arena, "%s", kiln_fingerprint(program->source).hex),
         .binary = kiln_arena_format(search->arena, "%s",
                                     kiln_binary_key(program->source, &device->target).hex),
-        .problem = search->binding->problem,
+        .problem = pins ? kiln_arena_format(search->arena, "%s config=\"%s\"",
+                                            search->binding->problem, pins)
+                        : search->binding->problem,
         .target = kiln_arena_format(search->arena, "%s", kiln_spell_target(&device->target).text),
         .effort = search->cut_short ? EFFORT_BRIEF : search->mandate->effort,
         .microseconds = won->microseconds,
@@ -201,10 +222,19 @@ static kiln_status describe(struct search *search, const struct trial *won, stru
         .searched_scale = roster->borrows ? roster->borrowed_scale : search->binding->scale,
     };
     EACH_TRIAL (trial, search) {
-        if (strcmp(trial->config, roster->ranked.items[0]) == 0)
+        if (!pins && strcmp(trial->config, roster->ranked.items[0]) == 0)
             winner->untuned_microseconds = trial->microseconds;
     }
-    return winner->fingerprint && winner->binary && winner->target ? KILN_OK : KILN_NO_MEMORY();
+    if (!winner->fingerprint || !winner->binary || !winner->problem || !winner->target)
+        return KILN_NO_MEMORY();
+    /* What a longer search found is no less thorough for having been found again. */
+    const struct winner *before = &roster->incumbent;
+    if (before->config && before->effort > winner->effort &&
+        strcmp(before->config, winner->config) == 0 &&
+        strcmp(before->fingerprint, winner->fingerprint) == 0 &&
+        strcmp(before->problem, winner->problem) == 0)
+        winner->effort = before->effort;
+    return KILN_OK;
 }
 
 /* Binaries go first, so that whoever finds the winner finds its binary. That one is the newest. */
@@ -213,6 +243,8 @@ static kiln_status record(struct search *search, struct tuning *tuning) {
     const struct trial *won = champion(search);
     begin(search, ACTIVITY_OWN, NULL);
     KILN_TRY(describe(search, won, &tuning->winner));
+    if (is_offline(search))
+        kiln_batch_store(search->batch, won->config); /* for the other buckets */
     EACH_TRIAL (trial, search) {
         if (trial->finalist && trial != won) kiln_batch_keep(search->batch, trial->config);
     }
@@ -231,7 +263,8 @@ static kiln_status start_batch(struct search *search) {
     const struct roster *roster = &search->roster;
     KILN_TRY(kiln_batch_start(search->visit, search->binding,
                               roster->borrows ? 0 : search->deadline, &search->batch));
-    kiln_batch_foresee(search->batch, roster->queue.items, roster->queue.count);
+    if (!search->mandate->careful)
+        kiln_batch_foresee(search->batch, roster->queue.items, roster->queue.count);
     return KILN_OK;
 }
 
@@ -275,6 +308,7 @@ static kiln_status conduct(struct search *search, const struct frame *given,
         KILN_TRY(start_afresh(search));
         KILN_TRY(screen(search));
     }
+    if (is_offline(search)) KILN_TRY(confirm_sole_survivor(search));
     while (!fastest(search, true) && fastest(search, false)) KILN_TRY(run_finals(search));
     if (fastest(search, true)) return record(search, tuning);
     return KILN_FAIL(search->first_failure, "%s: all %d configs failed. The first, %s: %s",

@@ -26,6 +26,8 @@ struct mandate {
      * can be trusted then. Its successor is given the verdicts so far, in their order. */
     const struct watcher *watcher;
     struct trials verdicts;
+    bool careful; /* compile nothing ahead, so that whatever goes wrong is the present config's
+                     doing */
 };
 
 struct tuning {

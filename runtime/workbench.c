@@ -1,5 +1,6 @@
 #include "runtime/workbench.h"
 
+#include "base/digest.h"
 #include "base/tensor.h"
 #include "runtime/inspect.h"
 #include "runtime/loader.h"
@@ -15,7 +16,8 @@ enum {
     INTEGER_POISON = 0xa5,   /* not -1, which is a common result */
     WORKSPACE_POISON = 0x7f, /* huge, as a float and as an index */
     WORST_ELEMENT = 8,       /* tolerances of the largest value, by which one element may be off */
-    MAX_LANES = 1 << 14
+    MAX_LANES = 1 << 14,
+    WATCHED_BYTES = 1 << 18 /* at the start of each sampled input */
 };
 
 /* Device memory between two guard bands. */
@@ -42,6 +44,9 @@ struct workbench {
     const struct binding *binding;
     struct frame frame;
     struct fenced samples[KILN_MAX_TENSORS];
+    struct program sample;                 /* with no steps if any input is the caller's */
+    struct digest seals[KILN_MAX_TENSORS]; /* of what it wrote */
+    char watched[WATCHED_BYTES];
     struct output outputs[KILN_MAX_TENSORS];
     void *flush, *lanes;
     bool breached;
@@ -95,17 +100,51 @@ static kiln_status fence_slot(struct workbench *bench, int s, struct fenced *out
     return KILN_OK;
 }
 
+static kiln_status seal(struct workbench *bench, int s, struct digest *digest) {
+    const struct fenced *input = &bench->samples[s];
+    size_t bytes = input->bytes < WATCHED_BYTES ? input->bytes : WATCHED_BYTES;
+    KILN_TRY(kiln_transfer(bench->visit, bench->watched, input->data, bytes));
+    *digest = kiln_digest(bench->watched, bytes);
+    return KILN_OK;
+}
+
+static kiln_status write_sample(struct workbench *bench) {
+    for (int s = 0; s < bench->binding->slot_count; s++)
+        if (bench->samples[s].block) KILN_TRY(poison(bench->visit, &bench->samples[s], 0));
+    struct frame frame = bench->frame;
+    for (int s = 0; s < bench->binding->slot_count; s++)
+        if (bench->samples[s].block) frame.data[s] = bench->samples[s].data;
+    KILN_TRY(kiln_run_program(bench->visit, &bench->sample, &frame, NULL, 0));
+    for (int s = 0; s < bench->binding->slot_count; s++)
+        if (bench->samples[s].block) KILN_TRY(seal(bench, s, &bench->seals[s]));
+    return KILN_OK;
+}
+
+/* A program that has written into the sample fails, and the sample is made again for the next. */
+static kiln_status check_sample(struct workbench *bench) {
+    for (int s = 0; bench->sample.step_count && s < bench->binding->slot_count; s++) {
+        const char *name = bench->binding->slots[s].name;
+        struct digest now;
+        if (!bench->samples[s].block) continue;
+        KILN_TRY(seal(bench, s, &now));
+        kiln_status guards = check_guards(bench->visit, &bench->samples[s], name);
+        if (guards != KILN_ERROR_MISMATCH) KILN_TRY(guards);
+        if (!guards && strcmp(now.hex, bench->seals[s].hex) == 0) continue;
+        KILN_TRY(write_sample(bench));
+        return KILN_FAIL(KILN_ERROR_MISMATCH, "it wrote in or beside its input %s", name);
+    }
+    return KILN_OK;
+}
+
 /* Samples every input, and then goes back to those of the caller's that the op will take. */
 static kiln_status make_sample(struct workbench *bench, const struct frame *given) {
     const struct binding *binding = bench->binding;
-    struct program sample;
-    for (int s = 0; s < binding->slot_count; s++) {
-        if (binding->slots[s].role == ROLE_OUT) continue;
-        KILN_TRY(fence_slot(bench, s, &bench->samples[s]));
-        KILN_TRY(poison(bench->visit, &bench->samples[s], 0));
-    }
-    KILN_TRY(kiln_prepare(bench->visit, binding, PROGRAM_SAMPLE, NULL, &bench->arena, &sample));
-    KILN_TRY(kiln_run_program(bench->visit, &sample, &bench->frame, NULL, 0));
+    for (int s = 0; s < binding->slot_count; s++)
+        if (binding->slots[s].role != ROLE_OUT) KILN_TRY(fence_slot(bench, s, &bench->samples[s]));
+    KILN_TRY(
+        kiln_prepare(bench->visit, binding, PROGRAM_SAMPLE, NULL, &bench->arena, &bench->sample));
+    KILN_TRY(write_sample(bench));
+    if (given) bench->sample.step_count = 0;
     for (int s = 0; given && s < binding->slot_count; s++) {
         if (binding->slots[s].sampled) continue;
         kiln_release(bench->visit, bench->samples[s].block);
@@ -180,6 +219,7 @@ static kiln_status run_fenced(struct workbench *bench, const struct program *pro
     if (!status) status = reset_outputs(bench);
     if (!status)
         status = kiln_execute(visit->device, program, &bench->frame, workspace.data, visit->stream);
+    if (!status) status = check_sample(bench);
     if (!status) status = check_guards(visit, &workspace, "the workspace");
     for (int s = 0; !status && s < bench->binding->slot_count; s++)
         if (bench->outputs[s].own.block)

@@ -25,7 +25,8 @@ kiln_status kiln_workbench_expect(struct workbench *bench, const struct program 
 kiln_status kiln_workbench_unwritten(struct workbench *bench, double *elements);
 
 /* Runs a program. It is KILN_ERROR_MISMATCH to stray from the expected outputs by more than their
- * tolerance, or to write beside them. `error` is the worst output's relative error. */
+ * tolerance, or to write beside them or into the sample. `error` is the worst output's relative
+ * error. */
 kiln_status kiln_workbench_check(struct workbench *bench, const struct program *program,
                                  double *error);
 

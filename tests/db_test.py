@@ -46,10 +46,16 @@ class Merge(MockCase):
             texts.add(self.kiln("db", "export", "--text", "--db", f"{i}.db").stdout)
         self.assertEqual(len(texts), 1)
         self.assertEqual([config[:3] for config in self.winners("0.db").values()], ["a=3", "a=1", "a=2", "a=3"])
-        self.assertEqual(
-            self.report("db", "show", "test.valley N=4 width=3", "--db", "0.db")["winners"][0]["tried"], 27
-        )
+        shown = [self.report("db", "show", "test.valley N=4 width=3", "--db", db) for db in ("0.db", "fast.db")]
+        self.assertEqual(shown[0]["winners"], shown[1]["winners"])
         self.kiln("bench", "test.valley", "N=4", "width=3", "--db", "0.db", "--mode", "frozen", KILN_NVRTC="/nowhere")
+
+    def test_a_longer_search_beats_a_time_from_a_smaller_size(self):
+        self.kiln("tune", "test.valley", "N=513", "width=6", "--effort", "quick")
+        self.sql("UPDATE winners SET microseconds = 1")
+        self.kiln("tune", "test.valley", "N=1024", "width=6", "--db", "shard.db")
+        self.kiln("db", "merge", "shard.db")
+        self.assertEqual(self.winners(), self.winners("shard.db"))
 
     def test_merging_twice_changes_nothing(self):
         for size in 1, 2, 2:
@@ -120,6 +126,7 @@ class Text(MockCase):
             "".join(lines[:3]): "cut off at line 4",
             text.replace('"config"', "config", 1): "line 3: string or '}' expected",
             text.replace('"kiln_winners": 1', '"kiln_winners": 2'): "has format 2",
+            "": "cut off",
             "[1, 2]": "not a Kiln export",
             text.replace('"config"', '"confg"', 1): "winner 1 of Mock GPU: Object item not found: config",
             text.replace('"normal"', '"hard"'): "unknown effort 'hard'",

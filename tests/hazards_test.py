@@ -27,6 +27,7 @@ class Hazards(Case):
     def test_if_all_fail_nothing_is_stored(self):
         words = "test.faulty", "fatal=true", "N=99", "--device", DEVICE
         self.fails(1, "all 1 configs failed", "tune", *words, "--config", "fault=wild_write")
+        self.fails(1, "y has a relative error", "tune", "test.faulty", "--config=fault=only_when_large", *words[3:])
         self.fails(1, "no winner", "db", "show", *words[:3])
 
 

@@ -94,7 +94,7 @@ static void no_wrong_config_can_win(void **state) {
                        upload(kiln, SHAPE(KILN_F32, 1000), scratch_memory(1000, sizeof(float)))};
     assert_string_equal(kiln_plan_config(make_plan(kiln, "test.faulty", &silent, 1)), "fault=none");
     assert_int_equal(query("kiln.db", "SELECT count(*) FROM trials WHERE rejection IS NOT NULL"),
-                     10);
+                     11);
     assert_int_equal(query("kiln.db", "SELECT count(*) FROM trials WHERE finalist"), 1);
     assert_int_equal(warnings, 1);
 }

@@ -90,6 +90,24 @@ class Shipping(MockCase):
         self.kiln("db", "verify", "--db", "bare.db")
         self.write("empty.db", "")
         self.fails(1, "2 faults", *words, "--db", "empty.db")
+        self.fails(1, "1 fault", "db", "verify", "--db", "empty.db")
+        self.fails(1, "1 fault", "db", "verify", "--db", "bare.db", "--device", "sim")
+
+    def test_after_a_new_version_of_the_space(self):
+        self.kiln("tune", "test.valley")
+        self.edit_op("version = 1", "version = 2")
+        self.kiln("tune", "--stale")
+        self.assertEqual(self.report("db", "verify")["retired"], 1)
+        done = self.kiln("db", "export", "shipped.db", "--binaries")
+        self.assertEqual((done.stderr, self.sql("SELECT space FROM winners", db="shipped.db")), ("", [(2,)]))
+
+    def test_a_leftover_winner_with_no_binary_gives_way_to_the_shipped_one(self):
+        self.kiln("tune", "test.valley", "N=9", "--db", "tuned.db")
+        self.kiln("db", "export", "shipped.db", "--binaries", "--db", "tuned.db")
+        self.kiln("tune", "test.valley", "N=9", "--config", "a=1", KILN_DB_LIMIT="0")
+        np.save(self.folder / "x.npy", np.ones(9, "f4"))
+        words = "run", "test.valley", "--in", "x=x.npy", "--out", self.out, "--mode", "frozen"
+        self.assertEqual(self.report(*words, KILN_DB_PATH="shipped.db", **NO_COMPILER)["origin"], "shipped")
 
     def test_export_chooses_by_workload_and_harms_no_file(self):
         self.kiln("tune", "test.valley", "N=1..4")
@@ -104,10 +122,16 @@ class Shipping(MockCase):
             "kiln.db out.db": "writes one file",
             "out.json --binaries": "text cannot hold",
             "no/such/out.db": "No such file",
+            "w.txt": "is no earlier export",
+            "kiln.db --db part.db": "is no earlier export",
             "ops": "not a regular file",
             "out.db --db gone.db": "No such file",
         }.items():
             self.fails(2, message, "db", "export", *line.split())
+        self.write("w.txt", "test.valley N=2,99")
+        self.assertIn(
+            "1 of the workload's", self.kiln("db", "export", "w.txt", "--force", "--workload", "w.txt").stderr
+        )
 
     def test_the_slurm_script_with_a_stand_in_for_sbatch(self):
         sbatch = """#!/bin/bash

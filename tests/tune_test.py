@@ -2,7 +2,11 @@
 
 import os
 import pty
+import shutil
+import sqlite3
 import subprocess
+import threading
+from contextlib import closing
 
 import numpy as np
 from harness import KILN, MockCase, main
@@ -43,7 +47,24 @@ class Search(MockCase):
     def test_a_search_that_is_cut_short_still_hears_the_stored_winner(self):
         best = self.report("tune", "test.valley", "width=6")["config"]
         hasty = self.report("tune", "test.valley", "width=6", "--budget", 0.001)
-        self.assertEqual((hasty["config"], hasty["effort"], hasty["tried"]), (best, "brief", 2))
+        self.assertEqual((hasty["config"], hasty["effort"], hasty["tried"]), (best, "normal", 2))
+
+    def test_a_crash_of_the_compiler_is_laid_on_the_right_config(self):
+        self.edit_op('{ ["1111"]', '{ ["2221"] = "mock_abort" } or { ["1111"]')
+        report = self.report("tune", "test.valley", "hazards=true", MOCK_COMPILE_SECONDS="0.01")
+        self.assertEqual([row["config"] for row in report["trials"] if row["rejection"]], ["a=2,b=2,c=2,d=1"])
+        self.assertEqual((report["tried"], report["config"]), (16, BEST))
+
+    def test_another_bucket_compiles_nothing(self):
+        self.kiln("tune", "test.valley")
+        self.assertEqual(self.report("tune", "test.valley", "N=9", KILN_NVRTC="/nowhere")["tried"], 16)
+
+    def test_it_waits_out_a_lock_that_an_op_would_not(self):
+        self.kiln("tune", "test.valley", "N=1")
+        with closing(sqlite3.connect(self.database, check_same_thread=False)) as other:
+            other.execute("BEGIN IMMEDIATE")
+            threading.Timer(6, other.commit).start()
+            self.assertEqual(self.report("tune", "test.valley", "N=1,2")["tuned"], 1)
 
     def test_it_tunes_on_tensors_from_files(self):
         np.save(self.folder / "x.npy", np.ones(300, "f4"))
@@ -129,6 +150,7 @@ class Workloads(MockCase):
             "test.valley --device gpu": "unknown device 'gpu'",
         }.items():
             self.fails(2, message, "tune", *line.split())
+        self.fails(2, "No such file", "tune", "--misses", KILN_DB="typo.db")
         self.fails(1, "there is no cuda:3", "tune", "test.valley", "--device", "cuda:0,cuda:3")
         self.fails(2, "KILN_DB_LIMIT is '1G'", "tune", "test.valley", KILN_DB_LIMIT="1G")
 
@@ -143,16 +165,18 @@ class Resuming(MockCase):
         self.assertEqual(self.report("tune", "test.valley", "N=1..4", "--force")["tuned"], 3)
         for tuned in 2, 0:
             self.assertEqual(self.report("tune", "test.valley", "N=1,2", "--config", "a=1")["tuned"], tuned)
+        self.assertEqual(keys(self.report("tune", "test.valley", "N=1..4"), "tuned"), valley(1, 2))
 
     def test_a_budget_goes_to_keys_with_no_winner_first(self):
-        words = "tune", "test.valley", "N=1..4"
+        words = "tune", "test.valley", "N=1..4", "width=6"
         for done in 1, 2, 3:
-            report = self.report(*words, "--budget", 0.3, MOCK_COMPILE_SECONDS="0.3")
-            self.assertEqual((report["tuned"], report["left"], len(self.winners())), (1, 2, done))
+            report = self.report(*words, "--budget", 0.5, MOCK_COMPILE_SECONDS="0.5", KILN_DB_LIMIT="0")
+            self.assertEqual((len(keys(report, "cut short")), report["left"], len(self.winners())), (1, 3, done))
         self.assertEqual({row["effort"] for row in report["problems"]}, {"brief"})
-        self.assertEqual(
-            {(row["effort"], row["config"]) for row in self.report(*words)["problems"]}, {("normal", BEST)}
-        )
+        for source in words[1:], ["--misses"], ["--stale"]:
+            shutil.copy(self.database, self.folder / "copy.db")
+            for tuned in 3, 0:
+                self.assertEqual(self.report("tune", *source, "--db", "copy.db")["tuned"], tuned)
 
     def test_one_failure_stops_no_other_but_a_store_that_fails_stops_all(self):
         self.write("w.txt", "test.valley hazards=true width=1\ntest.valley")
@@ -210,6 +234,12 @@ class Sharing(MockCase):
         self.assertEqual(report["tuned"], 8)
         self.assertEqual(self.winners(), {(gpu, key): BEST for gpu in "AB" for key in valley(1, 2, 4, 8)})
         self.assertEqual(set(log.read_text().split()), {"0", "1", "2"})
+
+    def test_a_gpu_that_cannot_be_used_leaves_its_keys_to_the_others(self):
+        words = "tune", "test.valley", "N=1..32", "--device", "cuda:all"
+        said = self.kiln(*words, MOCK_GPUS="A,A", MOCK_FULL="0").stderr
+        self.assertEqual((said.count("cuda:0 is leaving work"), len(self.winners())), (1, 6))
+        self.assertEqual(self.report(*words, status=1, MOCK_GPUS="B,A", MOCK_FULL="0")["failed"], 6)
 
     def test_a_terminal_gets_a_bar_and_an_estimate(self):
         ours, theirs = pty.openpty()

@@ -13,7 +13,7 @@
  * devices   Each model's limits, with which its winners' sources can be made again on any machine.
  * trials    Every config of the search behind a winner. They come and go with that winner.
  * binaries  Compiled code, under the hash of its source, options and target.
- * misses    Keys that the `nearest` mode served without a winner.
+ * misses    Keys that were served without a winner, or whose offline search was cut short.
  *
  * Nothing in a file names a path or a host. Times are UTC. */
 #include "tunedb/sql.h"
@@ -23,7 +23,7 @@
 #include <string.h>
 #include <sys/stat.h>
 
-enum { APPLICATION_ID = 0x4b696c6e, BUSY_MILLISECONDS = 5000 };
+enum { APPLICATION_ID = 0x4b696c6e };
 
 static const char *const migrations[] = {
     "CREATE TABLE winners ("
@@ -145,7 +145,8 @@ static char *file_uri(struct arena *arena, const char *path, const char *query) 
     return kiln_arena_format(arena, "file:%s%s%s", path[0] == '/' ? "" : "./", escaped, query);
 }
 
-static kiln_status open_file(struct tunedb *db, const char *path, enum tunedb_access access) {
+static kiln_status open_file(struct tunedb *db, const char *path, enum tunedb_access access,
+                             int seconds) {
     char *own_path = kiln_arena_format(&db->arena, "%s", path);
     const char *uri = file_uri(&db->arena, path, access == TUNEDB_SHIPPED ? "?immutable=1" : "");
     if (!own_path || !uri) return KILN_NO_MEMORY();
@@ -160,7 +161,7 @@ static kiln_status open_file(struct tunedb *db, const char *path, enum tunedb_ac
         return sqlite3_system_errno(db->sql) ? KILN_FAIL(KILN_ERROR_IO, "cannot open %s: %s", path,
                                                          strerror(sqlite3_system_errno(db->sql)))
                                              : kiln_sql_failure(db);
-    sqlite3_busy_timeout(db->sql, BUSY_MILLISECONDS);
+    sqlite3_busy_timeout(db->sql, 1000 * seconds);
 
     int format = 0;
     KILN_TRY(read_format(db, &format));
@@ -174,6 +175,11 @@ static kiln_status open_file(struct tunedb *db, const char *path, enum tunedb_ac
 }
 
 kiln_status kiln_tunedb_open(const char *path, enum tunedb_access access, struct tunedb **db) {
+    return kiln_tunedb_open_within(path, access, TUNEDB_LOCK_SECONDS, db);
+}
+
+kiln_status kiln_tunedb_open_within(const char *path, enum tunedb_access access, int seconds,
+                                    struct tunedb **db) {
     struct tunedb *made = calloc(1, sizeof *made);
     if (!made) return KILN_NO_MEMORY();
     pthread_mutexattr_t recursive;
@@ -181,7 +187,7 @@ kiln_status kiln_tunedb_open(const char *path, enum tunedb_access access, struct
     pthread_mutexattr_settype(&recursive, PTHREAD_MUTEX_RECURSIVE);
     pthread_mutex_init(&made->lock, &recursive);
     pthread_mutexattr_destroy(&recursive);
-    kiln_status status = open_file(made, path, access);
+    kiln_status status = open_file(made, path, access, seconds);
     if (status)
         kiln_tunedb_close(made);
     else

@@ -24,6 +24,11 @@ enum tunedb_access {
 kiln_status kiln_tunedb_open(const char *path, enum tunedb_access access, struct tunedb **db);
 void kiln_tunedb_close(struct tunedb *db);
 
+/* The same, but it and all later calls wait so long for another's lock, in place of the usual. */
+enum { TUNEDB_LOCK_SECONDS = 5 };
+kiln_status kiln_tunedb_open_within(const char *path, enum tunedb_access access, int seconds,
+                                    struct tunedb **db);
+
 /* Reads every page, and fails if the file's structure is damaged. */
 kiln_status kiln_tunedb_check(struct tunedb *db);
 

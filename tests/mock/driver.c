@@ -125,6 +125,8 @@ static CUresult DeviceGetAttribute(int *value, CUdevice_attribute attribute, CUd
 }
 
 static CUresult DevicePrimaryCtxRetain(CUcontext *context, CUdevice device) {
+    if (getenv("MOCK_FULL") && *getenv("MOCK_FULL") == '0' + device)
+        return CUDA_ERROR_OUT_OF_MEMORY;
     FILE *log = getenv("MOCK_LOG") ? fopen(getenv("MOCK_LOG"), "ae") : NULL;
     if (log) fprintf(log, "%d\n", device), fclose(log);
     GIVE(*context = hold(&contexts[device]));

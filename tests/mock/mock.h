@@ -5,10 +5,12 @@
  *   mock_microseconds=T   what a launch adds to the clock
  *   mock_fault_after=N    the launch after N good ones spoils the process, as a bad address does
  *   mock_hang             a launch never returns
+ *   mock_abort            the compiler aborts
  *
  * $MOCK_GPUS names the models, parted by commas. $MOCK_JITTER scales each time by up to so much, in
  * a way of its own in each process. Each compile takes $MOCK_COMPILE_SECONDS. The number of each
- * GPU that is opened is added to the file $MOCK_LOG. */
+ * GPU that is opened is added to the file $MOCK_LOG. A GPU of the number $MOCK_FULL has no room for
+ * a context. */
 #ifndef KILN_TESTS_MOCK_H
 #define KILN_TESTS_MOCK_H
 

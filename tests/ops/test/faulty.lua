@@ -7,7 +7,7 @@ local expr = require "lib.expr"
 local KERNEL = cuda [[
     enum { wrong, one_wrong, unwritten, overrun, underrun, workspace_overrun, only_when_large, hole_when_large,
            stale_workspace, no_barrier, no_wait, early_refill, unset_shared, misaligned, beyond_shared,
-           deadlock, split_warp, no_phase_wait, lost_arrival, hang, wild_write, none };
+           deadlock, split_warp, no_phase_wait, lost_arrival, input_written, hang, wild_write, none };
     constexpr int fault = ${fault};
     const i64 i = i64(blockIdx.x) * 64 + threadIdx.x, mirrored = i ^ 63;
     f32* const staged = (f32*)shared_memory();
@@ -43,6 +43,7 @@ local KERNEL = cuda [[
     if (fault == hole_when_large && i == 500) return;
     if (fault == stale_workspace) value += scratch[0];
     if (fault == workspace_overrun) scratch[64] = 0;
+    if (fault == input_written && i == 70) *(f32*)&x[i] = 0;
     if (fault == overrun) y[N] = 0;
     if (fault == underrun) y[-1] = 0;
     if (fault != unwritten || i != N - 1) y[i] = value;
@@ -50,6 +51,7 @@ local KERNEL = cuda [[
 
 local ANYWHERE = {
     "wrong", "one_wrong", "unwritten", "overrun", "underrun", "workspace_overrun", "stale_workspace", "undefined",
+    "input_written",
 }
 local SIMULATED = {
     "no_barrier", "no_wait", "early_refill", "unset_shared", "misaligned", "beyond_shared", "deadlock", "split_warp",
