@@ -184,12 +184,13 @@ kiln_status cli_make_agenda(struct invocation *call, struct agenda *agenda) {
     if (!call->problem && !call->workload && !call->misses && !call->stale)
         return KILN_BAD_INPUT("tune needs an op, --workload, --misses or --stale");
     /* With --in, only the worker reads the tensors, and so only it can bind. */
-    if (!*call->inputs) KILN_TRY(cli_given_workload(call, &sources.workload));
+    bool from_files = *call->inputs;
+    if (!from_files) KILN_TRY(cli_given_workload(call, &sources.workload));
     KILN_TRY(find_seats(call, agenda));
     if (typed_alone && agenda->seat_count == 1 && sources.workload.count <= 1)
         return plan_lone(call, agenda,
-                         *call->inputs ? call->problem : sources.workload.items[0].problem);
-    if (*call->inputs) return KILN_BAD_INPUT("--in goes with one problem on one device");
+                         from_files ? call->problem : sources.workload.items[0].problem);
+    if (from_files) return KILN_BAD_INPUT("--in goes with one problem on one device");
 
     for (int i = 0; i < agenda->seat_count; i++)
         KILN_TRY(cli_describe_device(agenda->seats[i].name, &agenda->seats[i].device));

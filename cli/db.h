@@ -11,7 +11,7 @@
 kiln_status cli_open(const char *path, enum tunedb_access access, struct tunedb **db);
 
 /* Opens the user's database for `work`, whose report it begins. */
-kiln_status cli_with_db(struct invocation *call, json_t **report, enum tunedb_access access,
+kiln_status cli_with_db(struct invocation *call, json_t **report, enum tunedb_access how,
                         kiln_status (*work)(struct invocation *call, struct tunedb *db,
                                             json_t **report));
 

@@ -32,10 +32,10 @@ static kiln_status better(struct merger *merger, const struct winner *ours,
         KILN_TRY(cli_standing(merger->call, ours, NULL, &our_standing));
         KILN_TRY(cli_standing(merger->call, theirs, NULL, &their_standing));
     }
-    double leads[] = {(double)our_standing - their_standing, (double)theirs->effort - ours->effort,
-                      ours->microseconds - theirs->microseconds,
-                      strcmp(theirs->tuned_at, ours->tuned_at),
-                      strcmp(ours->config, theirs->config)};
+    int leads[] = {(int)our_standing - (int)their_standing, (int)theirs->effort - (int)ours->effort,
+                   (ours->microseconds > theirs->microseconds) -
+                       (ours->microseconds < theirs->microseconds),
+                   strcmp(theirs->tuned_at, ours->tuned_at), strcmp(ours->config, theirs->config)};
     size_t first = 0;
     while (first + 1 < KILN_COUNT(leads) && leads[first] == 0) first++;
     *theirs_is = leads[first] > 0;

@@ -130,7 +130,8 @@ static void *sqlite_malloc(int size) {
 static kiln_status live_and_leak_nothing(void) {
     long before = heap.live;
     if (*database) unlink(database);
-    heap.count = warnings = 0;
+    heap.count = 0;
+    warnings = 0;
     kiln_status status = live();
     assert_int_equal(heap.live, before);
     assert_int_equal(mock->live, 0);

@@ -88,7 +88,12 @@ static CUresult unsafe_call(CUstream stream) {
 
 /* ---- Devices and contexts -------------------------------------------------------------------- */
 
-static const char *models(void) { return getenv("MOCK_GPUS") ? getenv("MOCK_GPUS") : "Mock GPU"; }
+static const char *setting(const char *name, const char *otherwise) {
+    const char *value = getenv(name);
+    return value ? value : otherwise;
+}
+
+static const char *models(void) { return setting("MOCK_GPUS", "Mock GPU"); }
 
 static CUresult Init(unsigned flags) { GIVE(mock.inits++); }
 static CUresult DriverGetVersion(int *version) { GIVE(*version = 12080); }
@@ -125,9 +130,8 @@ static CUresult DeviceGetAttribute(int *value, CUdevice_attribute attribute, CUd
 }
 
 static CUresult DevicePrimaryCtxRetain(CUcontext *context, CUdevice device) {
-    if (getenv("MOCK_FULL") && *getenv("MOCK_FULL") == '0' + device)
-        return CUDA_ERROR_OUT_OF_MEMORY;
-    FILE *log = getenv("MOCK_LOG") ? fopen(getenv("MOCK_LOG"), "ae") : NULL;
+    if (*setting("MOCK_FULL", "") == '0' + device) return CUDA_ERROR_OUT_OF_MEMORY;
+    FILE *log = fopen(setting("MOCK_LOG", "/dev/null"), "ae");
     if (log) fprintf(log, "%d\n", device), fclose(log);
     GIVE(*context = hold(&contexts[device]));
 }
@@ -157,7 +161,7 @@ static CUmodule read_module(const char *source) {
     CUmodule module = acquire(sizeof *module);
     unsigned long hash = (unsigned long)getpid();
     for (const char *c = source; *c; c++) hash = (hash ^ (unsigned char)*c) * 0x100000001b3;
-    double jitter = getenv("MOCK_JITTER") ? strtod(getenv("MOCK_JITTER"), NULL) : 0;
+    double jitter = strtod(setting("MOCK_JITTER", "0"), NULL);
     module->microseconds =
         directive(source, "mock_microseconds=", 1) * (1 + jitter * (double)(hash >> 54) / 1024);
     module->good_launches = (long)directive(source, "mock_fault_after=", 1e18);
