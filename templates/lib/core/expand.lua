@@ -69,10 +69,10 @@ end
 ---@return string[]
 return function(pattern, most)
     local name, list = settings.parse(pattern)
-    local literal, count = literal_names(registry.find(name)), 1.0
-    for _, setting in ipairs(list) do
-        setting.values = settings.resolve(setting.name, literal) and { setting.text } or read_values(name, setting)
-        count = count * #setting.values
+    local literal, choices, count = literal_names(registry.find(name)), {}, 1.0
+    for i, setting in ipairs(list) do
+        choices[i] = settings.resolve(setting.name, literal) and { setting.text } or read_values(name, setting)
+        count = count * #choices[i]
     end
     if count > most or count * #pattern > MAX_BYTES then
         errors.refuse("%s: %.4g more problems would take the workload past its limit", name, count)
@@ -82,7 +82,7 @@ return function(pattern, most)
     for index = 0, math.tointeger(count) - 1 do
         local words, rest = { name }, index
         for i = #list, 1, -1 do
-            local values = list[i].values
+            local values = choices[i]
             words[i + 1], rest = settings.format(list[i].name, values[rest % #values + 1]), rest // #values
         end
         problems[index + 1] = table.concat(words, " ")
