@@ -17,6 +17,7 @@ class Crashes(MockCase):
     def setUp(self):
         super().setUp()
         self.random = random.Random(1)
+        self.kills = self.kills_in_a_write = 0
 
     def start(self, *words):
         command = [KILN, *words]
@@ -24,17 +25,18 @@ class Crashes(MockCase):
         return subprocess.Popen(command, env=self.environment(), cwd=self.folder, start_new_session=True, **quiet)
 
     def kill(self, process, seconds, whole_group=True):
-        """Every other time, it goes on to wait for a write. Says whether it hit one."""
+        """Every other time, it goes on to wait for a write."""
         journal = self.folder / "kiln.db-journal"
         time.sleep(self.random.uniform(0, seconds))
         if self.random.random() < 0.5:
             while process.poll() is None and not journal.exists():
                 pass
-            time.sleep(self.random.uniform(0, 0.002))
+            time.sleep(0.002 * self.random.random() ** 4)
         if process.poll() is None:
             (os.killpg if whole_group else os.kill)(process.pid, signal.SIGKILL)
         process.communicate()  # which also waits for the worker, since that shares the pipe
-        return journal.exists()
+        self.kills += process.returncode == -signal.SIGKILL
+        self.kills_in_a_write += journal.exists()
 
     def sound_rows(self):
         """Kiln is the first to open what was left, and only to read."""
@@ -45,17 +47,17 @@ class Crashes(MockCase):
         return set(self.sql(ROWS)) if listed else set()
 
     def test_tuning(self):
-        words = "tune", "--workload", self.write("w.txt", "".join(f"test.valley note={n}\n" for n in range(150)))
-        rows, hits = set(), 0
-        for i in range(KILLS):
-            hits += self.kill(self.start(*words), 0.3, whole_group=i % 4)
+        rows, notes = set(), range(0)
+        while self.kills < KILLS:
+            notes = range(max(len(rows) - 2, 0), len(rows) + 10)  # two that are done, and ten that are not
+            self.write("w.txt", "".join(f"test.valley note={note}\n" for note in notes))
+            self.kill(self.start("tune", "--workload", "w.txt"), 0.3, whole_group=self.kills % 4)
             before, rows = rows, self.sound_rows()
             self.assertLessEqual(before, rows)
             self.assertLessEqual({row[1:] for row in rows}, {("a=2,b=2,c=2,d=2", 16)})
-        self.assertGreater(hits, 0)
-        report = self.report(*words)
-        self.assertEqual((report["kept"], report["tuned"]), (len(rows), 150 - len(rows)))
-        self.kiln("db", "verify", "--workload", "w.txt")
+        self.assertGreater(self.kills_in_a_write, 0)
+        self.assertEqual(self.report("tune", "--workload", "w.txt")["tuned"], notes.stop - len(rows))
+        self.assertEqual(self.report("db", "verify")["checked"], notes.stop)
 
     def test_merging(self):
         self.kiln("tune", "test.valley", "N=1..4", "--db", "base.db")
@@ -70,14 +72,14 @@ class Crashes(MockCase):
         shutil.copy(self.folder / "base.db", self.database)
         began = time.monotonic()
         self.kiln("db", "merge", "more.db")
-        seconds, hits = time.monotonic() - began, 0
+        seconds = time.monotonic() - began
         self.assertEqual(self.sound_rows(), everything)
-        for _ in range(KILLS):
+        while self.kills < KILLS:
             (self.folder / "kiln.db-journal").unlink(missing_ok=True)
             shutil.copy(self.folder / "base.db", self.database)
-            hits += self.kill(self.start("db", "merge", "more.db"), seconds)
+            self.kill(self.start("db", "merge", "more.db"), seconds)
             self.assertIn(self.sound_rows(), (nothing, everything))
-        self.assertGreater(hits, 0)
+        self.assertGreater(self.kills_in_a_write, 0)
 
 
 main()
