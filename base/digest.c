@@ -2,6 +2,8 @@
 
 #include <inttypes.h>
 #include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
 
 #define XXH_INLINE_ALL
 #include <xxhash.h>
@@ -11,4 +13,8 @@ struct digest kiln_digest(const void *bytes, size_t size) {
     struct digest digest;
     snprintf(digest.hex, sizeof digest.hex, "%016" PRIx64 "%016" PRIx64, hash.high64, hash.low64);
     return digest;
+}
+
+uint32_t kiln_hash(const char *text) {
+    return (uint32_t)strtoul(kiln_digest(text, strlen(text)).hex + 24, NULL, 16);
 }

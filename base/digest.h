@@ -3,11 +3,15 @@
 #define KILN_BASE_DIGEST_H
 
 #include <stddef.h>
+#include <stdint.h>
 
 struct digest {
     char hex[33];
 };
 
 struct digest kiln_digest(const void *bytes, size_t size);
+
+/* The last 32 bits of a text's digest, the same in every process. */
+uint32_t kiln_hash(const char *text);
 
 #endif

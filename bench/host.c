@@ -1,6 +1,7 @@
 /* What Kiln costs the host: a first call with an empty database, and each warm launch beyond its
  * bare cuLaunchKernelEx calls. It reaches into the driver table to learn what those calls are. */
 #include "base/system.h"
+#include "bench/must.h"
 #include "runtime/driver.h"
 #include "runtime/plan.h"
 #include "runtime/workbench.h"
@@ -14,12 +15,6 @@ enum { VOXELS = 125565, FEW_VOXELS = 256, CHANNELS = 128, TAPS = 27, ARGS = 5 };
 enum { ROUNDS = 201, CALLS = 100, MAX_KERNELS = 4 };
 
 static const char problem[] = "conv.forward";
-
-static void must(kiln_status status) {
-    if (status == KILN_OK) return;
-    fprintf(stderr, "%s\n", kiln_last_error());
-    exit(1);
-}
 
 static uint32_t noise(size_t n) { return (uint32_t)(n * UINT64_C(0x9e3779b97f4a7c15) >> 40); }
 

@@ -1,5 +1,6 @@
 /* How long the database takes to answer with 100,000 winners in it. Needs no GPU. */
 #include "base/system.h"
+#include "bench/must.h"
 #include "runtime/workbench.h"
 #include "tunedb/tunedb.h"
 
@@ -8,12 +9,6 @@
 #include <unistd.h>
 
 enum { WINNERS = 100000, BUCKETS = 20, TRIALS = 8, SAMPLES = 2001 };
-
-static void must(kiln_status status) {
-    if (status == KILN_OK) return;
-    fprintf(stderr, "%s\n", kiln_last_error());
-    exit(1);
-}
 
 static struct shape_key shape_of(int number, struct arena *arena) {
     int bucket = number % BUCKETS, channels = number / BUCKETS;

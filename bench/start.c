@@ -1,18 +1,13 @@
 /* How soon a process that has a CUDA context gets its first result from a shipped database, in the
  * frozen mode and with no NVRTC. */
 #include "base/system.h"
+#include "bench/must.h"
 #include "runtime/driver.h"
 
 #include <stdio.h>
 #include <stdlib.h>
 
 enum { VOXELS = 100000, CHANNELS = 128, TAPS = 27, ARGS = 4 };
-
-static void must(kiln_status status) {
-    if (status == KILN_OK) return;
-    fprintf(stderr, "%s\n", kiln_last_error());
-    exit(1);
-}
 
 int main(int argc, char **argv) {
     if (argc != 2) {

@@ -6,7 +6,6 @@
 #include "runtime/driver.h"
 #include "runtime/options.h"
 
-#include <stdlib.h>
 #include <string.h>
 #include <strings.h>
 #include <unistd.h>
@@ -61,17 +60,20 @@ static kiln_status review(struct planner *planner, const struct demand *demand,
                           struct chore *chore) {
     struct invocation *call = planner->call;
     struct shape_key shape = {.key = demand->key, .device = chore->model, .space = demand->space};
-    enum standing standing = STANDING_CURRENT;
+    struct arena scratch = {0};
+    struct assessment found;
     KILN_TRY(kiln_tunedb_winner(planner->db, &shape, &call->arena, &chore->stored));
     if (!chore->stored.config) return KILN_OK;
-    KILN_TRY(cli_standing(call, &chore->stored, &planner->device->target, &standing));
-    bool done = !call->force && chore->stored.effort >= chore->effort &&
-                (standing == STANDING_CURRENT || (standing == STANDING_STALE && !call->stale));
-    struct demand searched = {.problem = chore->stored.problem};
-    if (done) KILN_TRY(cli_bind_demand(call, &searched));
-    if (done && strcmp(searched.pins, demand->pins) == 0) chore->state = CHORE_KEPT;
-    if (standing > STANDING_STALE) chore->stored = (struct winner){0};
-    return KILN_OK;
+    kiln_status status =
+        cli_assess(call, &chore->stored, &planner->device->target, &scratch, &found);
+    bool fresh =
+        found.standing == STANDING_CURRENT || (found.standing == STANDING_STALE && !call->stale);
+    if (!status && fresh && !call->force && chore->stored.effort >= chore->effort &&
+        strcmp(found.pins, demand->pins) == 0)
+        chore->state = CHORE_KEPT;
+    if (found.standing > STANDING_STALE) chore->stored = (struct winner){0};
+    kiln_arena_free(&scratch);
+    return status;
 }
 
 static kiln_status add_chore(struct planner *planner, const struct demand *demand,
@@ -97,8 +99,8 @@ static kiln_status add_stored(struct planner *planner, const char *problem, enum
                  kiln_last_error());
         return KILN_OK;
     }
-    unsigned long hash = strtoul(kiln_digest(demand.key, strlen(demand.key)).hex + 24, NULL, 16);
-    if (call->shards && (int)(hash % (unsigned)call->shards) != call->shard) return KILN_OK;
+    if (call->shards && (int)(kiln_hash(demand.key) % (unsigned)call->shards) != call->shard)
+        return KILN_OK;
     return add_chore(planner, &demand, effort);
 }
 
@@ -145,7 +147,8 @@ static bool is_seated(const struct agenda *agenda, int among, const char *model)
 static kiln_status plan(struct planner *planner, struct sources *sources) {
     struct invocation *call = planner->call;
     struct agenda *agenda = planner->agenda;
-    if (planner->db) KILN_TRY(kiln_tunedb_misses(planner->db, &call->arena, &sources->misses));
+    if (planner->db && (call->misses || call->stale))
+        KILN_TRY(kiln_tunedb_misses(planner->db, &call->arena, &sources->misses));
     if (planner->db && call->stale && !sources->workload.count)
         KILN_TRY(kiln_tunedb_winners(planner->db, NULL, &call->arena, &sources->winners));
     size_t most = (size_t)sources->workload.count * (size_t)agenda->seat_count +

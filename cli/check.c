@@ -41,7 +41,7 @@ static int count_new_pairs(const char *config, json_t *covered, bool add) {
  * settings. Ties are broken by a hash of the problem, so that other problems get other samples. */
 static void choose_sample(const char *problem, struct configs *configs, int count) {
     json_t *covered = json_object();
-    size_t start = strtoul(kiln_digest(problem, strlen(problem)).hex + 24, NULL, 16);
+    size_t start = kiln_hash(problem);
     for (int taken = 1; taken < count; taken++) {
         count_new_pairs(configs->items[taken - 1], covered, true);
         int best = taken, most = -1, rest = configs->count - taken;

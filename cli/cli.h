@@ -55,6 +55,10 @@ kiln_status cli_check_destination(const char *path);
 
 bool cli_same_file(const char *path, const char *other);
 
+/* By the first bytes of a regular file. An absent one, or a pipe, is FILE_OTHER. */
+enum file_kind { FILE_EMPTY, FILE_DATABASE, FILE_WINNERS, FILE_OTHER };
+enum file_kind cli_file_kind(const char *path);
+
 /* An output file appears whole, or whatever was at its path stays as it was. */
 struct draft {
     const char *path;

@@ -13,6 +13,13 @@ kiln_status cli_open(const char *path, enum tunedb_access access, struct tunedb 
     return status == KILN_ERROR_IO ? KILN_ERROR_INPUT : status;
 }
 
+static void name_database(const char *path, json_t **report) {
+    json_t *named = json_pack("{s:o}", "database", cli_text(path));
+    json_object_update(named, *report);
+    json_decref(*report);
+    *report = named;
+}
+
 kiln_status cli_with_db(struct invocation *call, json_t **report, enum tunedb_access how,
                         kiln_status (*work)(struct invocation *call, struct tunedb *db,
                                             json_t **report)) {
@@ -21,13 +28,9 @@ kiln_status cli_with_db(struct invocation *call, json_t **report, enum tunedb_ac
     if (!*path) return KILN_BAD_INPUT("there is no database; name one with --db");
     if (access(path, F_OK) != 0) return KILN_BAD_INPUT("cannot open %s: %s", path, strerror(errno));
     KILN_TRY(cli_open(path, how, &db));
-    *report = json_pack("{s:o}", "database", cli_text(path));
     kiln_status status = work(call, db, report);
     kiln_tunedb_close(db);
-    if (*report && json_object_size(*report) == 1) { /* it had nothing to add */
-        json_decref(*report);
-        *report = NULL;
-    }
+    if (*report) name_database(path, report);
     return status;
 }
 
@@ -88,10 +91,9 @@ static kiln_status list(struct invocation *call, struct tunedb *db, json_t **rep
         KILN_TRY(kiln_tunedb_binaries(db, &call->arena, &binaries));
     }
     for (int i = 0; i < binaries.count; i++) bytes += binaries.items[i].size;
-    json_object_set_new(*report, "binaries", json_integer(binaries.count));
-    json_object_set_new(*report, "binary_bytes", json_integer((json_int_t)bytes));
-    json_object_set_new(*report, "winners", list_winners(&winners));
-    json_object_set_new(*report, "misses", list_misses(&misses, NULL));
+    *report = json_pack("{s:i, s:I, s:o, s:o}", "binaries", binaries.count, "binary_bytes",
+                        (json_int_t)bytes, "winners", list_winners(&winners), "misses",
+                        list_misses(&misses, NULL));
     return KILN_OK;
 }
 
@@ -100,8 +102,9 @@ kiln_status cli_db_list(struct invocation *call, json_t **report) {
     const char *path = call->context->options.database;
     if (*path && (call->options.database || access(path, F_OK) == 0))
         return cli_with_db(call, report, TUNEDB_READ, list);
-    *report = json_pack("{s:o}", "database", cli_text(path));
-    return list(call, NULL, report);
+    KILN_TRY(list(call, NULL, report));
+    name_database(path, report);
+    return KILN_OK;
 }
 
 static void explain_search(const struct invocation *call, const struct winner *winner,
@@ -160,9 +163,8 @@ static kiln_status show(struct invocation *call, struct tunedb *db, json_t **rep
     }
     KILN_TRY(kiln_tunedb_misses(db, &call->arena, &misses));
     json_t *rows = json_array();
-    json_object_set_new(*report, "key", cli_text(shape.key));
-    json_object_set_new(*report, "misses", list_misses(&misses, shape.key));
-    json_object_set_new(*report, "winners", rows);
+    *report = json_pack("{s:o, s:o, s:o}", "key", cli_text(shape.key), "misses",
+                        list_misses(&misses, shape.key), "winners", rows);
     for (int i = 0; i < winners.count; i++) KILN_TRY(explain(call, db, &winners.items[i], rows));
     if (winners.count) return KILN_OK;
     KILN_TRY(kiln_tunedb_relatives(db, &shape, &call->arena, &relatives));

@@ -10,7 +10,7 @@
 /* Opens a file that must be there. That it will not do is bad input. */
 kiln_status cli_open(const char *path, enum tunedb_access access, struct tunedb **db);
 
-/* Opens the user's database for `work`, whose report it begins. */
+/* Opens the user's database for `work`, and names it at the head of any report. */
 kiln_status cli_with_db(struct invocation *call, json_t **report, enum tunedb_access how,
                         kiln_status (*work)(struct invocation *call, struct tunedb *db,
                                             json_t **report));
@@ -38,7 +38,8 @@ struct need {
 
 struct assessment {
     enum standing standing;
-    const char *why; /* it is unknown or retired; and otherwise: */
+    const char *why;  /* it is unknown or retired; and otherwise: */
+    const char *pins; /* the `config=` of its search, or "" */
     struct target target;
     struct need needs[2]; /* the sources that a host runs: the plan's, and the validation's */
     int need_count;

@@ -21,11 +21,12 @@ static KILN_PRINTF(4) void note(json_t *rows, const char *part, bool ok, const c
 
 /* Returns the major CUDA version of the driver, or 0 if there is no GPU to use. */
 static int examine_gpus(json_t *rows) {
-    int version = 0, count = 0, usable = 0;
-    if (kiln_driver_load() || CU(DriverGetVersion, &version) || CU(DeviceGetCount, &count)) {
+    int count = 0, usable = 0;
+    if (kiln_driver_load() || CU(DeviceGetCount, &count)) {
         note(rows, "driver", false, "%s", kiln_last_error());
         return 0;
     }
+    int version = kiln_driver.version;
     note(rows, "driver", true, "CUDA %d.%d", version / 1000, version % 1000 / 10);
     for (int i = 0; i < count; i++) {
         struct device gpu = {0};

@@ -148,12 +148,11 @@ static kiln_status export(struct invocation *call, struct tunedb *db, json_t **r
     kiln_status status = call->text
                              ? cli_draft_close(&draft, 0666, write_text(&export, &draft))
                              : cli_draft_close(&draft, 0444, write_database(&export, &draft));
-    json_t *more =
-        json_pack("{s:o, s:i, s:i, s:i, s:i}", "exported_to", cli_text(call->output), "winners",
-                  export.winners.count - export.retired, "retired_left_out", export.retired,
-                  "binaries", (int)json_object_size(export.binaries), "compiled", export.compiled);
-    if (!status) json_object_update(*report, more);
-    json_decref(more);
+    if (!status)
+        *report = json_pack("{s:o, s:i, s:i, s:i, s:i}", "exported_to", cli_text(call->output),
+                            "winners", export.winners.count - export.retired, "retired_left_out",
+                            export.retired, "binaries", (int)json_object_size(export.binaries),
+                            "compiled", export.compiled);
     json_decref(export.binaries);
     return status;
 }
@@ -161,15 +160,10 @@ static kiln_status export(struct invocation *call, struct tunedb *db, json_t **r
 /* Whether nothing would be lost with the file: it is absent, empty, or an export of the same kind.
  */
 static bool is_replaceable(const char *path, bool text) {
-    const char *start = text ? "{\"kiln_winners\"" : "SQLite format 3";
-    char head[32] = "";
     struct stat about;
-    if (stat(path, &about) != 0 || !about.st_size) return true;
-    FILE *file = fopen(path, "rbe");
-    bool alike =
-        file && fread(head, 1, sizeof head, file) && memcmp(head, start, strlen(start)) == 0;
-    if (file) fclose(file);
-    return alike && (text || !(about.st_mode & 0222));
+    enum file_kind kind = cli_file_kind(path);
+    if (stat(path, &about) != 0 || kind == FILE_EMPTY) return true;
+    return text ? kind == FILE_WINNERS : kind == FILE_DATABASE && !(about.st_mode & 0222);
 }
 
 kiln_status cli_db_export(struct invocation *call, json_t **report) {

@@ -51,6 +51,19 @@ bool cli_same_file(const char *path, const char *other) {
            one.st_ino == two.st_ino;
 }
 
+enum file_kind cli_file_kind(const char *path) {
+    static const char DATABASE[] = "SQLite format 3", WINNERS[] = "{\"kiln_winners\"";
+    char head[sizeof DATABASE + sizeof WINNERS] = "";
+    struct stat about;
+    if (stat(path, &about) != 0 || !S_ISREG(about.st_mode)) return FILE_OTHER;
+    if (!about.st_size) return FILE_EMPTY;
+    FILE *file = fopen(path, "rbe");
+    size_t size = file ? fread(head, 1, sizeof head, file) : 0;
+    if (file) fclose(file);
+    if (size && memcmp(head, DATABASE, sizeof DATABASE) == 0) return FILE_DATABASE;
+    return memcmp(head, WINNERS, strlen(WINNERS)) == 0 ? FILE_WINNERS : FILE_OTHER;
+}
+
 kiln_status cli_draft_open(const char *path, struct draft *draft) {
     draft->path = path;
     if (asprintf(&draft->name, "%s.XXXXXX", path) < 0) return KILN_NO_MEMORY();

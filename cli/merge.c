@@ -12,15 +12,6 @@ struct merger {
     int added, replaced, kept, binaries;
 };
 
-static bool is_database(const char *path, bool if_empty) {
-    static const char MAGIC[] = "SQLite format 3";
-    char head[sizeof MAGIC] = "";
-    FILE *file = strcmp(path, "-") == 0 ? NULL : fopen(path, "rbe");
-    size_t size = file ? fread(head, 1, sizeof head, file) : 1;
-    if (file) fclose(file);
-    return size ? memcmp(head, MAGIC, sizeof head) == 0 : if_empty;
-}
-
 /* One that today's templates made, then that of the longer search, the faster, and the later.
  * Effort comes before time, since a key's winners may have been timed at sizes a factor of 2 apart.
  * This is a total order, so the order of the files does not matter. */
@@ -130,8 +121,9 @@ static kiln_status inspect(const struct merger *merger, struct source *source) {
     struct tunedb *db = NULL;
     char *text = NULL;
     size_t size = 0;
-    source->database =
-        is_database(source->path, !merger->overrule); /* a killed shard's may be empty */
+    enum file_kind kind = strcmp(source->path, "-") == 0 ? FILE_OTHER : cli_file_kind(source->path);
+    /* A shard that was killed early leaves an empty file. */
+    source->database = kind == FILE_DATABASE || (kind == FILE_EMPTY && !merger->overrule);
     if (source->database) {
         KILN_TRY(cli_open(source->path, TUNEDB_READ, &db));
         kiln_tunedb_close(db);

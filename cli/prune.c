@@ -60,11 +60,11 @@ static kiln_status sweep_and_compact(struct pruning *pruning) {
 static kiln_status prune(struct invocation *call, struct tunedb *db, json_t **report) {
     struct pruning pruning = {call, db, json_object(), json_array(), 0, 0};
     kiln_status status = call->dry_run ? sweep(&pruning) : sweep_and_compact(&pruning);
-    json_t *more = json_pack("{s:b, s:i, s:I, s:o}", "dry_run", call->dry_run, "binaries_dropped",
-                             pruning.binaries, "bytes_dropped", (json_int_t)pruning.bytes,
-                             "winners_dropped", pruning.dropped);
-    if (!status) json_object_update(*report, more);
-    json_decref(more);
+    if (!status)
+        *report = json_pack("{s:b, s:i, s:I, s:O}", "dry_run", call->dry_run, "binaries_dropped",
+                            pruning.binaries, "bytes_dropped", (json_int_t)pruning.bytes,
+                            "winners_dropped", pruning.dropped);
+    json_decref(pruning.dropped);
     json_decref(pruning.needed);
     return status;
 }

@@ -9,7 +9,7 @@ struct audit {
     struct tunedb *db;
     bool binaries;  /* a winner must have them */
     bool demanded;  /* there is a workload */
-    json_t *intact; /* the keys of those that are */
+    json_t *intact; /* the keys of the binaries that match their checksums */
     json_t *faults;
     int checked, stale, retired;
 };
@@ -111,12 +111,11 @@ static kiln_status verify(struct invocation *call, struct tunedb *db, json_t **r
     kiln_status status = check_all(&audit, &workload);
     if (audit.checked == audit.retired)
         add_fault(&audit, &(struct shape_key){.device = call->devices}, 0, "there are no winners");
-    json_t *more = json_pack("{s:i, s:i, s:i, s:b, s:O}", "checked", audit.checked, "stale",
-                             audit.stale, "retired", audit.retired, "binaries_checked",
-                             audit.binaries, "faults", audit.faults);
-    if (!status) json_object_update(*report, more);
+    if (!status)
+        *report = json_pack("{s:i, s:i, s:i, s:b, s:O}", "checked", audit.checked, "stale",
+                            audit.stale, "retired", audit.retired, "binaries_checked",
+                            audit.binaries, "faults", audit.faults);
     size_t faults = json_array_size(audit.faults);
-    json_decref(more);
     json_decref(audit.faults);
     json_decref(audit.intact);
     if (status || !faults) return status;

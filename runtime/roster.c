@@ -111,8 +111,10 @@ static const struct trial *next_fastest(const struct trials *trials, const struc
 bool kiln_roster_extend(struct roster *roster, const struct trials *trials) {
     int before = roster->queue.count, room = MOST_TRIALS - trials->count;
     const struct trial *leader = next_fastest(trials, NULL);
-    for (int rank = 0; rank < roster->ranked.count && roster->queue.count - before < room; rank++)
-        if (!leader && roster->effort != EFFORT_BRIEF) call(roster, rank); /* none is right yet */
+    if (!leader && roster->effort != EFFORT_BRIEF) /* none is right yet */
+        for (int rank = 0; rank < roster->ranked.count && roster->queue.count - before < room;
+             rank++)
+            call(roster, rank);
     for (int place = 0; leader && place < LEADERS && roster->effort == EFFORT_NORMAL; place++) {
         for (int rank = 0; rank < roster->ranked.count && roster->queue.count - before < room;
              rank++)

@@ -114,9 +114,8 @@ static kiln_status try_config(struct search *search, const char *config) {
     bool overruled = search->referee.overruled;
     if (!status) status = examine(search, program, &fresh);
     if (status) KILN_TRY(reject(search, &fresh, status));
-    EACH_TRIAL (earlier, search) {
-        if (search->referee.overruled != overruled) KILN_TRY(judge_again(search, earlier));
-    }
+    for (int i = 0; search->referee.overruled != overruled && i < search->trials.count; i++)
+        KILN_TRY(judge_again(search, &search->trials.items[i]));
     if (!status) announce(search, &fresh);
     search->trials.items[search->trials.count++] = fresh;
     return KILN_OK;

@@ -44,8 +44,9 @@ struct workbench {
     const struct binding *binding;
     struct frame frame;
     struct fenced samples[KILN_MAX_TENSORS];
-    struct program sample;                 /* with no steps if any input is the caller's */
-    struct digest seals[KILN_MAX_TENSORS]; /* of what it wrote */
+    struct program sample;
+    bool sealed; /* every input is the sample's, and has a seal */
+    struct digest seals[KILN_MAX_TENSORS];
     char watched[WATCHED_BYTES];
     struct output outputs[KILN_MAX_TENSORS];
     void *flush, *lanes;
@@ -111,18 +112,15 @@ static kiln_status seal(struct workbench *bench, int s, struct digest *digest) {
 static kiln_status write_sample(struct workbench *bench) {
     for (int s = 0; s < bench->binding->slot_count; s++)
         if (bench->samples[s].block) KILN_TRY(poison(bench->visit, &bench->samples[s], 0));
-    struct frame frame = bench->frame;
-    for (int s = 0; s < bench->binding->slot_count; s++)
-        if (bench->samples[s].block) frame.data[s] = bench->samples[s].data;
-    KILN_TRY(kiln_run_program(bench->visit, &bench->sample, &frame, NULL, 0));
-    for (int s = 0; s < bench->binding->slot_count; s++)
+    KILN_TRY(kiln_run_program(bench->visit, &bench->sample, &bench->frame, NULL, 0));
+    for (int s = 0; bench->sealed && s < bench->binding->slot_count; s++)
         if (bench->samples[s].block) KILN_TRY(seal(bench, s, &bench->seals[s]));
     return KILN_OK;
 }
 
 /* A program that has written into the sample fails, and the sample is made again for the next. */
 static kiln_status check_sample(struct workbench *bench) {
-    for (int s = 0; bench->sample.step_count && s < bench->binding->slot_count; s++) {
+    for (int s = 0; bench->sealed && s < bench->binding->slot_count; s++) {
         const char *name = bench->binding->slots[s].name;
         struct digest now;
         if (!bench->samples[s].block) continue;
@@ -143,8 +141,8 @@ static kiln_status make_sample(struct workbench *bench, const struct frame *give
         if (binding->slots[s].role != ROLE_OUT) KILN_TRY(fence_slot(bench, s, &bench->samples[s]));
     KILN_TRY(
         kiln_prepare(bench->visit, binding, PROGRAM_SAMPLE, NULL, &bench->arena, &bench->sample));
+    bench->sealed = !given;
     KILN_TRY(write_sample(bench));
-    if (given) bench->sample.step_count = 0;
     for (int s = 0; given && s < binding->slot_count; s++) {
         if (binding->slots[s].sampled) continue;
         kiln_release(bench->visit, bench->samples[s].block);

@@ -118,6 +118,10 @@ class Text(MockCase):
         self.assertEqual(self.report("db", "import", "-", stdin=self.export("slow.db"))["replaced"], 1)
         self.assertEqual(self.winners(), self.winners("slow.db"))
 
+    def test_it_can_come_through_a_pipe_that_has_a_path(self):
+        self.kiln("tune", "test.valley", "--db", "source.db")
+        self.assertEqual(self.report("db", "import", "/dev/stdin", stdin=self.export("source.db"))["added"], 1)
+
     def test_bad_text(self):
         self.kiln("tune", "test.valley", "N=1,2", "--db", "source.db")
         text = self.export("source.db")

@@ -16,10 +16,6 @@
 static struct mock *mock;
 static const char *database;
 
-static void count_warnings(void *user, kiln_log_level level, const char *message) {
-    warnings += level == KILN_LOG_WARNING;
-}
-
 /* Tunes a key, times another with the first one's binaries, and runs both. */
 static kiln_status live(void) {
     static const char problem[] = "test.valley width=1";

@@ -59,7 +59,7 @@ void *scratch_memory(size_t count, size_t size) {
     return kiln_arena_alloc(&held.arena, count, size);
 }
 
-static void count_warnings(void *user, kiln_log_level level, const char *message) {
+void count_warnings(void *user, kiln_log_level level, const char *message) {
     if (level == KILN_LOG_WARNING) warnings++;
 }
 

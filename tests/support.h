@@ -29,6 +29,9 @@ void *scratch_memory(size_t count, size_t size);
 /* Fills in the size, and unless they are set the device, the test ops and a scratch database. */
 kiln_context *open_context(kiln_options options);
 kiln_stats stats_of(kiln_context *kiln);
+
+/* The log callback of those contexts. */
+void count_warnings(void *user, kiln_log_level level, const char *message);
 extern atomic_int warnings;
 
 /* Runs SQL on a scratch database. Returns the first value of its last row, or -1. */

@@ -86,7 +86,8 @@ kiln_status kiln_tunedb_trials(struct tunedb *db, const struct shape_key *shape,
 static kiln_status write_winner(struct tunedb *db, const struct winner *winner,
                                 const struct trials *trials, bool replace) {
     const struct shape_key *shape = &winner->shape;
-    if (replace) KILN_TRY(kiln_tunedb_drop_winner(db, shape));
+    if (replace)
+        KILN_TRY(kiln_sql_run(db, NULL, "DELETE FROM winners " WHERE_SHAPE, "tti", SHAPE(shape)));
     KILN_TRY(kiln_sql_run(
         db, NULL,
         "INSERT INTO winners (" COLUMNS ") VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, "

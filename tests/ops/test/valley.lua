@@ -33,10 +33,9 @@ return require "test.common" {
         { "hazards", type = "bool", default = false },
         { "note", type = "text", default = "" },
     },
-    dims = { { "N", dynamic = true, default = 1000 }, { "K", default = 1 } },
+    dims = { { "N", dynamic = true, default = 1000 } },
     tensors = {
         { "x", shape = "N", dtype = "f32" },
-        { "unused", shape = "K", dtype = "f32", optional = true },
         { "y", shape = "N", dtype = "f32", role = "out" },
     },
     space = {
