@@ -22,6 +22,7 @@ local refuse = errors.refuse
 ---@class TensorSpec
 ---@field [1] string its name
 ---@field shape string such as "M, V"; for an opaque tensor, its size in bytes
+---@field shape_note string? added to the refusal of another shape
 ---@field role "in"|"out"|"inout"|nil
 ---@field dtype string? a dtype, or an attribute that holds one: "dtype" unless given
 ---@field optional boolean?
@@ -227,20 +228,32 @@ local function shape_text(shape)
     return "[" .. table.concat(parts, ",") .. "]"
 end
 
+local function extents_of(tensor, values)
+    local extents = {}
+    for axis, extent in ipairs(tensor.shape) do
+        extents[axis] = expr.substitute(extent, values)
+    end
+    return extents
+end
+
+local function refuse_shape(call, tensor, values)
+    local note = tensor.spec.shape_note
+    refuse("%s: %s has shape %s; expected %s%s", call.name, tensor.name, shape_text(call.given[tensor.name].shape),
+        shape_text(extents_of(tensor, values)), note and ", " .. note or "")
+end
+
 ---Takes each dimension from the first tensor that shows it.
 local function read_extents(call, extents, witness)
     for _, tensor in ipairs(call.tensors) do
         local arg = call.given[tensor.name]
-        if arg and #arg.shape ~= #tensor.shape then
-            refuse("%s: %s has shape %s; expected %s", call.name, arg.name, shape_text(arg.shape),
-                shape_text(tensor.shape))
-        end
+        if arg and #arg.shape ~= #tensor.shape then refuse_shape(call, tensor, {}) end
         for axis, extent in ipairs(arg and arg.shape or {}) do
             local symbol, offset = expr.as_offset(tensor.shape[axis])
             local name = symbol and symbol.name
             if name and not extents[name] then
                 extents[name], witness[name] = extent - offset, arg.name
             elseif name and extents[name] ~= extent - offset then
+                if tensor.spec.shape_note then refuse_shape(call, tensor, extents) end
                 refuse("%s: %s has %s=%d but %s has %s=%d", call.name, arg.name, name, extent - offset,
                     witness[name], name, extents[name])
             end
@@ -270,16 +283,14 @@ local function settle_dims(call)
 end
 
 local function check_shape(call, tensor)
-    local arg, expected, bytes = call.given[tensor.name], {}, tensor.size + 0.0
-    for axis, extent in ipairs(tensor.shape) do
-        expected[axis] = expr.substitute(extent, call.values)
-        bytes = bytes * math.max(expected[axis], 1)
+    local arg, expected, bytes = call.given[tensor.name], extents_of(tensor, call.values), tensor.size + 0.0
+    for _, extent in ipairs(expected) do
+        bytes = bytes * math.max(extent, 1)
     end
     if bytes >= 2.0 ^ 62 then
         refuse("%s: %s, of shape %s, is too large to address", call.name, tensor.name, shape_text(expected))
     elseif arg and shape_text(arg.shape) ~= shape_text(expected) then
-        refuse("%s: %s has shape %s; expected %s", call.name, arg.name, shape_text(arg.shape),
-            shape_text(expected))
+        refuse_shape(call, tensor, call.values)
     elseif arg and not arg.packed and not tensor.spec.strided then
         refuse("%s: %s has strides %s, but it must be packed", call.name, arg.name, shape_text(arg.strides))
     end

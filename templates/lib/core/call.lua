@@ -53,7 +53,7 @@ function faces.spell(call, sizing, with_scalars)
     end
     for _, specs in ipairs { call.attributes, with_scalars and call.scalars or nil } do
         for _, spec in ipairs(specs) do
-            local text = attribute.write(spec, call.values[spec[1]])
+            local text = attribute.write(spec, sizing == faces.ragged and spec.ragged or call.values[spec[1]])
             local constant = spec.default ~= nil and type(spec.default) ~= "function"
             local usual = constant and attribute.write(spec, attribute.default(call.name, spec, call.values, {}))
             if text ~= usual and not call.unset[spec[1]] then

@@ -38,7 +38,7 @@ end
 ---tensors, and absent tensors, which are null.
 local function preamble(plan, step, names)
     local lines = {}
-    for _, parameter in ipairs(plan.parameters) do
+    for _, parameter in ipairs(step.scope:visible()) do
         local tensor = names[parameter.name] and parameter.tensor
         if tensor and step.loop then
             lines[#lines + 1] = ("const View<%s, %d> %s{%s, {%s}};"):format(parameter.type:sub(1, -2), #tensor.shape,
@@ -50,9 +50,14 @@ local function preamble(plan, step, names)
     return lines
 end
 
-local function any_alias(plan)
-    for _, parameter in ipairs(plan.parameters) do
+---Whether a kernel that has these `names` may reach the same memory through two of them.
+local function any_alias(parameters, names)
+    local reached = {}
+    for _, parameter in ipairs(parameters) do
         if parameter.tensor and parameter.tensor.spec.may_alias then return true end
+        local memory = names[parameter.name] and (parameter.of or parameter.name)
+        if reached[memory] then return true end
+        if memory then reached[memory] = true end
     end
     return false
 end
@@ -62,9 +67,10 @@ local function kernel(plan, step)
     local names = cuda.identifiers(step.body)
     local opening, declarations, arguments = preamble(plan, step, names), {}, {}
     cuda.identifiers(opening, names)
-    local may_alias = step.loop or any_alias(plan)
+    local visible = step.scope:visible()
+    local may_alias = step.loop or any_alias(visible, names)
     step.parameters, step.early = {}, names.await_previous and plan.p.target.arch >= 90
-    for _, parameter in ipairs(plan.parameters) do
+    for _, parameter in ipairs(visible) do
         if names[parameter.name] and (not parameter.tensor or parameter.tensor.present) then
             -- A load through a restricted pointer could be moved above await_previous().
             local settled = not step.early or parameter.type:find "^const"

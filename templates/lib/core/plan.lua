@@ -48,7 +48,7 @@ local function declare(plan, parameter)
 end
 
 local function memory(plan, name)
-    local parameter = plan.parameters[name]
+    local parameter = plan.parameters[name] or plan.outer and plan.outer.parameters[name]
     if parameter and parameter.kind == "pointer" and parameter.slot then return parameter end
     error(("there is no tensor or buffer '%s'"):format(name), 3)
 end
@@ -157,12 +157,12 @@ function Plan:kernel(kernel)
     for _, field in ipairs { "name", "grid", "block", "body" } do
         if not kernel[field] then error(("the kernel has no `%s`"):format(field), 2) end
     end
-    if xyz(kernel.cluster)[1] * xyz(kernel.cluster)[2] * xyz(kernel.cluster)[3] > 1 and self.p.target.arch < 90 then
-        error("clusters need sm_90 or later", 2)
-    end
+    local cluster = xyz(kernel.cluster)
+    if expr.product(cluster) > 1 and self.p.target.arch < 90 then error("clusters need sm_90 or later", 2) end
     table.insert(self.steps, {
         kind = "launch", name = kernel.name, body = kernel.body, resident = kernel.resident, loop = kernel.loop,
-        grid = xyz(kernel.grid), block = xyz(kernel.block), cluster = xyz(kernel.cluster), shared = kernel.shared or 0,
+        grid = xyz(kernel.grid), block = xyz(kernel.block), cluster = cluster, shared = kernel.shared or 0,
+        scope = self,
     })
 end
 
@@ -239,6 +239,38 @@ function Plan:rule(rule)
         },
     }
     table.insert(self.rules, { slot = memory(self, rule.tensor).slot, rank = #rule.over, complaint = rule.complaint })
+end
+
+---@class Plan
+---@field outer Plan? of a scope
+
+---The same plan, but with arguments, pointers and tensor maps that only its own kernels see, and that
+---hide the plan's. So one kernel can be launched several times, on different memory.
+---@return Plan
+function Plan:scope()
+    return setmetatable({ outer = self, parameters = {} }, { __index = self })
+end
+
+---In a scope, passes a pointer into one of the plan's tensors or buffers.
+---@param name string
+---@param of string
+---@param offset Int? in elements
+function Plan:pointer(name, of, offset)
+    local base = memory(assert(self.outer), of)
+    declare(self, {
+        name = name, kind = "pointer", type = base.type, dtype = base.dtype, slot = base.slot, of = of,
+        offset = base.offset + (offset or 0) * dtype.size[base.dtype],
+    })
+end
+
+---All that a kernel may name.
+---@return Parameter[]
+function Plan:visible()
+    local all = table.move(self.parameters, 1, #self.parameters, 1, {})
+    for _, parameter in ipairs(self.outer and self.outer.parameters or {}) do
+        if not self.parameters[parameter.name] then all[#all + 1] = parameter end
+    end
+    return all
 end
 
 return Plan

@@ -7,7 +7,7 @@ local settings = require "lib.core.settings"
 ---@class Knob
 ---@field [1] string its name
 ---@field [2] (integer|string|boolean)[] its values
----@field when (fun(c: Config): boolean)? of the knobs before it; where false, a config lacks this one
+---@field when (fun(c: Config, p: Problem): boolean)? of the knobs before it; where false, a config lacks this one
 ---@field doc string?
 
 ---@class Space
@@ -21,7 +21,7 @@ local settings = require "lib.core.settings"
 
 local space = {}
 
-local function applies(knob, config) return not knob.when or knob.when(config) end
+local function applies(knob, config, p) return not knob.when or knob.when(config, p) end
 
 local function spell(knobs, config)
     local parts = {}
@@ -88,9 +88,9 @@ end
 function space.read(call, p, text)
     local config = errors.strict(space.parse(call, text), "knob")
     for _, knob in ipairs(call.op.space.knobs) do
-        if applies(knob, config) ~= (rawget(config, knob[1]) ~= nil) then
+        if applies(knob, config, p) ~= (rawget(config, knob[1]) ~= nil) then
             errors.refuse("%s: config %s should %s %s", call.name, errors.quote(text),
-                applies(knob, config) and "set" or "not set", knob[1])
+                applies(knob, config, p) and "set" or "not set", knob[1])
         end
     end
     local why = objection(call, p, config)
@@ -98,13 +98,13 @@ function space.read(call, p, text)
     return config
 end
 
-local function enumerate(knobs, pinned, visit)
+local function enumerate(knobs, p, pinned, visit)
     local config = errors.strict({}, "knob")
     local function descend(depth)
         local knob = knobs[depth]
         if not knob then return visit(config) end
         local pin = pinned[knob[1]]
-        if not applies(knob, config) then return pin == nil and descend(depth + 1) end
+        if not applies(knob, config, p) then return pin == nil and descend(depth + 1) end
         for _, value in ipairs(pin ~= nil and { pin } or knob[2]) do
             config[knob[1]] = value
             descend(depth + 1)
@@ -122,7 +122,7 @@ end
 function space.rank(call, target, pins)
     local declared, found, reasons = call.op.space, {}, {}
     local symbolic, bucketed = faces.view(call, target), faces.view(call, target, faces.bucket)
-    enumerate(declared.knobs, space.parse(call, pins or ""), function(config)
+    enumerate(declared.knobs, symbolic, space.parse(call, pins or ""), function(config)
         local against = objection(call, symbolic, config)
         if against and not reasons[against] then reasons[against], reasons[#reasons + 1] = true, against end
         if against then return end

@@ -152,4 +152,24 @@ return {
             };
         ]],
     },
+    {
+        names = "pack_f16 pack_bf16",
+        ptx = cuda [[
+            // Rounds two numbers into the halves of a word.
+            __device__ __forceinline__ u32 pack_f16(f32 low, f32 high) {
+                u32 word;
+                asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
+                return word;
+            }
+            __device__ __forceinline__ u32 pack_bf16(f32 low, f32 high) {
+                u32 word;
+                asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
+                return word;
+            }
+        ]],
+        plain = cuda [[
+            inline u32 pack_f16(f32 low, f32 high) { return f16(low).bits | u32(f16(high).bits) << 16; }
+            inline u32 pack_bf16(f32 low, f32 high) { return bf16(low).bits | u32(bf16(high).bits) << 16; }
+        ]],
+    },
 }

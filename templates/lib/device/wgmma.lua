@@ -144,8 +144,26 @@ local TF32 = {
     ]],
 }
 
+local HALVES_IN_REGISTERS = {
+    ptx = cuda [[
+        // sums += a * b', with a in registers as for mma.
+        __device__ __forceinline__ void ${name}(f32 (&sums)[${across}][4], const u32 (&a)[4], u64 b) {
+            asm volatile("wgmma.mma_async.sync.aligned.m64n${columns}k16.f32.${type}.${type} {"
+                         ${places}
+                         "}, {${next.1}, ${next.2}, ${next.3}, ${next.4}}, ${next.5}, 1, 1, 1, 0;"
+                         : ${operands}
+                         : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));
+        }
+    ]],
+    plain = cuda [[
+        inline void ${name}(f32 (&sums)[${across}][4], const u32 (&a)[4], u64 b) {
+            plain_wgmma<${type}, false, ${columns}>(*sums, 0, a, b);
+        }
+    ]],
+}
+
 ---The instruction spells out every register, so each width is a primitive of its own.
-local function add_wgmma(type, columns)
+local function add_wgmma(type, columns, bodies, suffix)
     local across, places, operands, next = columns // 8, {}, {}, {}
     for j = 0, across - 1 do
         local comma = j < across - 1 and "," or ""
@@ -157,18 +175,36 @@ local function add_wgmma(type, columns)
         next[i] = "%" .. 4 * across + i - 1
     end
     local holes = {
-        name = ("wgmma_%s_n%d"):format(type, columns), type = type, columns = columns, across = across,
+        name = ("wgmma_%s_n%d%s"):format(type, columns, suffix), type = type, columns = columns, across = across,
         places = places, operands = operands, next = next,
     }
-    local bodies = type == "tf32" and TF32 or HALVES
     primitives[#primitives + 1] = { names = holes.name, ptx = bodies.ptx(holes), plain = bodies.plain(holes) }
 end
 
 for _, type in ipairs { "f16", "bf16", "tf32" } do
     for _, columns in ipairs { 16, 32, 64, 128, 256 } do
-        add_wgmma(type, columns)
+        add_wgmma(type, columns, type == "tf32" and TF32 or HALVES, "")
+        if type ~= "tf32" then add_wgmma(type, columns, HALVES_IN_REGISTERS, "_held") end
     end
 end
+
+primitives[#primitives + 1] = {
+    names = "give_registers take_registers",
+    ptx = cuda [[
+        // A whole warpgroup lowers or raises the registers of its threads to `count`, a multiple of 8 from 24.
+        // What one takes, others of the block must give. The kernel must state `resident`.
+        template <u32 count> __device__ __forceinline__ void give_registers() {
+            asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" :: "n"(count));
+        }
+        template <u32 count> __device__ __forceinline__ void take_registers() {
+            asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" :: "n"(count));
+        }
+    ]],
+    plain = cuda [[
+        template <u32 count> void give_registers() { sim::collective("give_registers", 0, [](int**) {}); }
+        template <u32 count> void take_registers() { sim::collective("take_registers", 0, [](int**) {}); }
+    ]],
+}
 
 ---@type Primitive[]
 return primitives

@@ -3,7 +3,7 @@ local cuda = require "lib.template"
 
 local ALONG_K = cuda [[
     // For tiles whose rows run along K. The `a` and `b` of read() point to this warp's first row in each.
-    template <u32 rows, u32 columns, u32 row_bytes, u32 run> struct WarpTile : Fragments<rows, columns, run> {
+    template <u32 rows, u32 columns, u32 row_bytes, u32 run> struct ${name} : Fragments<rows, columns, run> {
         static constexpr u32 down = rows / 16, across = columns / 8, steps = row_bytes / ${step_bytes};
 
         ${arithmetic}
@@ -17,11 +17,11 @@ local ALONG_K = cuda [[
 
 local ACROSS_K = cuda [[
     // For Panels. The `a` and `b` of read() point to the whole of each.
-    template <u32 rows, u32 columns, class A, class B> struct WarpTile : Fragments<rows, columns, 2> {
+    template <u32 rows, u32 columns, class A, class B> struct ${name} : Fragments<rows, columns, 2> {
         static constexpr u32 down = rows / 16, across = columns / 8, steps = A::depth * ${size} / ${step_bytes};
         u32 a_first, b_first;  // where this lane starts to read
 
-        __device__ __forceinline__ WarpTile(u32 warp_row, u32 warp_column) {
+        __device__ __forceinline__ ${name}(u32 warp_row, u32 warp_column) {
             const u32 lane = threadIdx.x % 32;
             ${start}
         }
@@ -155,8 +155,10 @@ local warp = {}
 ---@param plan Plan
 ---@param unit Unit
 ---@param rows_run "along"|"across" how the rows of both tiles lie to K
-function warp.include(plan, unit, rows_run)
+---@param name string? another, for a plan that has several
+function warp.include(plan, unit, rows_run, name)
     local holes = {
+        name = name or "WarpTile",
         step_bytes = unit == "f32" and 16 or 32,
         arithmetic = unit == "f32" and EXACT_F32
             or TENSOR_CORES { unit = unit, rounding = unit == "tf32" and ROUND_TO_TF32 or {} },

@@ -4,7 +4,7 @@ local cuda = require "lib.template"
 
 local ALONG_K = cuda [[
     // For tiles whose rows run along K. `a` points to this warpgroup's first row.
-    template <u32 row_bytes, u32 run> struct GroupTile : Fragments<16, ${columns}, run> {
+    template <u32 row_bytes, u32 run> struct ${name} : Fragments<16, ${columns}, run> {
         __device__ __forceinline__ void multiply(const char* a, const char* b) {
             constexpr u32 steps = row_bytes / 32;
             auto& sums = this->sums[0];
@@ -39,7 +39,7 @@ local TF32 = cuda [[
 
 local ACROSS_K = cuda [[
     // For Panels of halves. `a` points to this warpgroup's panel.
-    template <class A, class B> struct GroupTile : Fragments<16, ${columns}, 2> {
+    template <class A, class B> struct ${name} : Fragments<16, ${columns}, 2> {
         static_assert(A::row_bytes == 128 && B::row_bytes == 128);
         __device__ __forceinline__ void multiply(const char* a, const char* b) {
             auto& sums = this->sums[0];
@@ -54,19 +54,56 @@ local ACROSS_K = cuda [[
     };
 ]]
 
+local ACROSS_K_TF32 = cuda [[
+    // For Panels of f32, which wgmma cannot transpose. So A goes by way of registers, and some warp must
+    // first `turn` each panel of B. Both take the even rows of a step for its first four k, and the odd
+    // rows for its last four, which changes no sum and spreads a warp over all banks.
+    template <class A, class B> struct ${name} : Fragments<16, ${columns}, 2> {
+        static_assert(A::row_bytes == 128 && B::row_bytes == 128 && A::depth == 32);
+
+        // Rounds a panel and transposes it in place, a column to a lane.
+        static __device__ __forceinline__ void turn(char* panel) {
+            const u32 lane = threadIdx.x % 32;
+            Vector<u32, 4> chunks[8];
+            #pragma unroll
+            for (u32 k = 0; k < 32; k++)
+                chunks[k / 8 * 2 + k % 2][k % 8 / 2] = round_tf32(load<u32>(panel + swizzle<128>(k, 4 * lane)));
+            sync_warp();
+            #pragma unroll
+            for (u32 c = 0; c < 8; c++) store(panel + swizzle<128>(lane, 16 * c), chunks[c]);
+        }
+
+        // `a` points to the first of this warpgroup's two panels.
+        __device__ __forceinline__ void multiply(const char* a, const char* b) {
+            const u32 lane = threadIdx.x % 32, first = A::at(lane % 4 * 2, 4 * (threadIdx.x % 128 / 32 * 16 + lane / 4));
+            auto& sums = this->sums[0];
+            u32 words[4][4];
+            #pragma unroll
+            for (u32 w = 0; w < 16; w++)
+                words[w / 4][w % 4] = round_tf32(load<u32>(a + A::move(first, w / 4 * 8 + w / 2 % 2, w % 2 * 32)));
+            pin(words);
+            wgmma_begin(sums);
+            #pragma unroll
+            for (u32 step = 0; step < 4; step++) ${wgmma}(sums, words[step], describe_tile<128>(b) + 2 * step);
+            wgmma_end(sums);
+        }
+    };
+]]
+
 local warpgroup = { ROWS = 64, THREADS = 128 }
 
 ---Defines GroupTile, and what it needs.
 ---@param plan Plan
 ---@param unit Unit not "f32"
----@param rows_run "along"|"across" how the rows of both tiles lie to K; for tf32, along it
+---@param rows_run "along"|"across" how the rows of both tiles lie to K
 ---@param columns integer
-function warpgroup.include(plan, unit, rows_run, columns)
-    local holes = { columns = columns, wgmma = ("wgmma_%s_n%d"):format(unit, columns) }
+---@param name string? another, for a plan that has several
+function warpgroup.include(plan, unit, rows_run, columns, name)
+    local holes = { name = name or "GroupTile", columns = columns, wgmma = ("wgmma_%s_n%d"):format(unit, columns) }
     holes.multiply = (unit == "tf32" and TF32 or HALVES)(holes)
     plan:include(require "lib.gemm.tile")
     plan:include(require "lib.gemm.sums")
-    plan:include((rows_run == "along" and ALONG_K or ACROSS_K)(holes))
+    plan:include((rows_run == "along" and ALONG_K or unit == "tf32" and ACROSS_K_TF32 or ACROSS_K)(holes))
 end
 
 ---The registers that a thread needs, whether it multiplies or loads.

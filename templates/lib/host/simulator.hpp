@@ -60,6 +60,7 @@ struct Copy {
     const void *from; // null for zeros
     int bytes, group;
     const void *barrier; // whose phase lands it, if any
+    void *owned;         // `from`, if that is the copy's own
 };
 
 // A wgmma that has started.
@@ -168,6 +169,14 @@ inline Copy &start_copy(void *to, const void *from, int bytes) {
     return self->copies[self->copies_started++ % max_copies] = {to, from, bytes, self->groups};
 }
 
+// Gives this thread's last copy a source of its own, which starts as zeros.
+inline char *own_last_copy() {
+    Copy &copy = self->copies[(self->copies_started - 1) % max_copies];
+    copy.from = copy.owned = calloc(1, copy.bytes);
+    if (!copy.owned) fault("no memory for a copy");
+    return (char *)copy.owned;
+}
+
 inline void commit_copies() { self->groups++; }
 
 template <class Due> void land_copies(Thread &thread, Due due) {
@@ -176,6 +185,7 @@ template <class Due> void land_copies(Thread &thread, Due due) {
         if (copy.bytes && due(copy)) {
             copy.from ? memcpy(copy.to, copy.from, copy.bytes) : memset(copy.to, 0, copy.bytes);
             copy.bytes = 0;
+            free(copy.owned);
         }
         if (!copy.bytes && i == thread.copies_landed) thread.copies_landed++;
     }
