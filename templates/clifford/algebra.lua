@@ -1,0 +1,127 @@
+-- The algebra Cl(p,q,r), derived from its signature. Blades, paths and planes are numbered from 0, as in
+-- tensors, and so the number n is at [n + 1] of its list.
+local errors = require "lib.errors"
+
+---@class Blade
+---@field mask integer a bit for each of its basis vectors
+---@field grade integer
+---@field metric integer the product of the squares of those vectors
+---@field odd boolean an odd number of them square to -1
+---@field name string
+---@field planes Plane[] that add to it
+
+---@class Path The grades of some term.
+---@field left integer
+---@field result integer
+---@field right integer
+
+---@class Plane The terms of one blade of the result that lie on one path, and so share a weight.
+---@field number integer
+---@field blade integer
+---@field path integer
+---@field terms {sign: integer, left: integer, right: integer}[]
+
+---@class Grade
+---@field positive boolean? some blade's metric is 1
+---@field negative boolean? some blade's is -1
+
+---@class Algebra
+---@field name string
+---@field squares integer[] of the basis vectors
+---@field blades Blade[] by grade, and then in lexicographic order
+---@field grades Grade[]
+---@field paths Path[] in lexicographic order
+---@field planes Plane[] by blade, and then by path
+---@field indefinite boolean some grade has both signs, and so a null cone
+
+local MAX_VECTORS = 5
+
+local function list_blades(squares)
+    local blades = {}
+    local function choose(blade, from, more)
+        if more == 0 then return table.insert(blades, blade) end
+        for v = from, #squares do
+            choose({
+                mask = blade.mask | 1 << v - 1, grade = blade.grade + 1, metric = blade.metric * squares[v],
+                odd = blade.odd ~= (squares[v] < 0), name = (blade.mask == 0 and "e" or blade.name) .. v,
+            }, v + 1, more - 1)
+        end
+    end
+    for grade = 0, #squares do
+        choose({ mask = 0, grade = 0, metric = 1, odd = false, name = "1" }, 1, grade)
+    end
+    return blades
+end
+
+---The product of two blades is this times a third. Each vector of `right` moves left past the greater
+---ones of `left`, and vanishes into its square if it meets itself.
+local function sign_of(squares, left, right)
+    local sign, greater = 1, 0
+    for v = #squares, 1, -1 do
+        local in_left, in_right = left >> v - 1 & 1, right >> v - 1 & 1
+        if in_right == 1 then sign = sign * (greater % 2 == 1 and -1 or 1) * (in_left == 1 and squares[v] or 1) end
+        greater = greater + in_left
+    end
+    return sign
+end
+
+---The terms that do not vanish, as found[path][blade], with each path's grades as digits.
+local function multiply(squares, blades)
+    local numbers, found = {}, {}
+    for n, blade in ipairs(blades) do
+        numbers[blade.mask] = n - 1
+    end
+    for i, left in ipairs(blades) do
+        for j, right in ipairs(blades) do
+            local sign, k = sign_of(squares, left.mask, right.mask), numbers[left.mask ~ right.mask]
+            local path = 100 * left.grade + 10 * blades[k + 1].grade + right.grade
+            if sign ~= 0 then
+                found[path] = found[path] or {}
+                found[path][k] = found[path][k] or {}
+                table.insert(found[path][k], { sign = sign, left = i - 1, right = j - 1 })
+            end
+        end
+    end
+    return found
+end
+
+---@return Algebra
+local function derive(name, squares)
+    local blades = list_blades(squares)
+    local algebra = { name = name, squares = squares, blades = blades, grades = {}, paths = {}, planes = {} }
+    local by_path = {}
+    for digits, terms in pairs(multiply(squares, blades)) do -- which is sorted
+        table.insert(algebra.paths, { left = digits // 100, result = digits // 10 % 10, right = digits % 10 })
+        table.insert(by_path, terms)
+    end
+    for k, blade in ipairs(blades) do
+        blade.planes = {}
+        for path, terms in ipairs(by_path) do
+            local plane = terms[k - 1]
+                and { number = #algebra.planes, blade = k - 1, path = path - 1, terms = terms[k - 1] }
+            algebra.planes[#algebra.planes + 1], blade.planes[#blade.planes + 1] = plane, plane
+        end
+        local grade = algebra.grades[blade.grade + 1] or {}
+        grade.positive, grade.negative = grade.positive or blade.metric > 0, grade.negative or blade.metric < 0
+        algebra.grades[blade.grade + 1] = grade
+        algebra.indefinite = algebra.indefinite or grade.positive and grade.negative
+    end
+    return algebra
+end
+
+local derived = {}
+
+---@param p Problem
+---@return Algebra
+return function(p)
+    local name = ("Cl(%d,%d,%d)"):format(p.p, p.q, p.r)
+    if p.p + p.q + p.r > MAX_VECTORS then
+        errors.refuse("%s has p + q + r = %d; expected at most %d", name, p.p + p.q + p.r, MAX_VECTORS)
+    end
+    local squares = {}
+    for v = 1, p.r + p.p + p.q do
+        squares[v] = v <= p.r and 0 or v <= p.r + p.p and 1 or -1
+    end
+    derived[name] = derived[name] or derive(name, squares)
+    return derived[name]
+end

@@ -1,0 +1,126 @@
+-- What the matrix products of this family share: the two engines' footprints, and a model of their time.
+local block = require "lib.gemm.block"
+local warp = require "lib.gemm.warp"
+local warpgroup = require "lib.gemm.warpgroup"
+
+---@class Tiling: Footprint
+---@field engine "mma"|"wgmma"
+---@field tile_m integer
+---@field tile_n integer
+---@field row_bytes integer of K in a stage
+---@field stages integer
+---@field resident integer
+---@field warp_m integer
+---@field warp_n integer
+---@field consumers integer? of wgmma: threads that multiply. One more warpgroup loads
+---@field give Text? with which that one hands registers over
+---@field take Text? with which the others accept them
+---@field [string] any
+
+local engines = {}
+
+---@type Knob
+engines.knob = { "engine", { "mma", "wgmma" }, doc = "mma.sync (FMAs for exact f32), or on sm_90 wgmma" }
+
+local LOADER_REGISTERS, MAX_STAGES, BARRIER_BYTES = 40, 8, 512
+local L2_BYTES_PER_CYCLE, LAUNCH_CYCLES = 34, 3000
+
+---Reads a knob such as "128x256", and refuses a tile that is far wider than its matrix.
+---@param tile string
+---@param columns integer
+---@param narrowest integer the tile that serves all narrower matrices
+---@return integer? rows
+---@return integer columns
+function engines.shape(tile, columns, narrowest)
+    local m, n = tile:match "(%d+)x(%d+)"
+    m, n = math.tointeger(m), math.tointeger(n) --[[@as integer]]
+    return (n <= narrowest or n < 2 * columns) and m or nil, n
+end
+
+---@param r Recipe
+---@param tile_m integer
+---@param tile_n integer
+---@return Tiling?
+---@return string? why not
+function engines.mma(r, tile_m, tile_n)
+    local area = tile_m * tile_n * (r.unit == "f32" and 2 or 1)
+    local warps = area > 128 * 128 and 8 or 4
+    local warp_m, warp_n = warp.divide(tile_m, tile_n, warps)
+    assert(warp_m and warp_n)
+    local s = {
+        engine = "mma", tile_m = tile_m, tile_n = tile_n, row_bytes = 64, stages = 4, threads = 32 * warps,
+        warp_m = warp_m, warp_n = warp_n, registers = warp.registers(r.unit, warp_m, warp_n) + LOADER_REGISTERS,
+    }
+    s.shared = s.stages * (tile_m + tile_n) * s.row_bytes
+    local fits, why = block.fits(r.p.target, s)
+    s.resident = block.resident(r.p.target, s)
+    return fits and s or nil, why
+end
+
+---@param r Recipe
+---@param views View[] that the copy engine must read
+---@return string? why wgmma cannot serve
+function engines.against_wgmma(r, views)
+    if r.p.target.arch ~= 90 then return "wgmma needs sm_90" end
+    if r.unit == "f32" then return "wgmma has no exact f32" end
+    for _, view in ipairs(views) do
+        if view.align < 16 then return "wgmma needs rows that are aligned to 16 bytes" end
+    end
+end
+
+---The registers of a thread that holds a GroupTile, and seeds and stores it.
+---@param tile_n integer
+---@return integer
+function engines.group_registers(tile_n) return math.max(tile_n // 2 + tile_n // 8 + 24, 80) end
+
+---@param r Recipe
+---@param needs {groups: integer, registers: integer, loader_registers: integer, stage_bytes: integer, other_bytes: integer?}
+---@return Tiling?
+---@return string? why not
+function engines.wgmma(r, needs)
+    local target, groups = r.p.target, needs.groups
+    local s = {
+        engine = "wgmma", row_bytes = 128, consumers = groups * warpgroup.THREADS, give = {}, take = {},
+        threads = (groups + 1) * warpgroup.THREADS, registers = needs.registers, shared = 0,
+    }
+    s.resident = math.min(block.resident(target, s), 2)
+    if s.resident == 0 then
+        local at_launch = 512 // (groups + 1) & ~7
+        local taken = math.min(((groups + 1) * at_launch - needs.loader_registers) // groups & ~7, 240)
+        if taken < needs.registers then return nil, "it needs too many registers" end
+        s.resident = 1
+        s.give, s.take = ("give_registers<%d>();"):format(needs.loader_registers), ("take_registers<%d>();"):format(taken)
+    end
+    local other = (needs.other_bytes or 0) + BARRIER_BYTES
+    local function stages() return (target.shared_per_multiprocessor // s.resident - 1024 - other) // needs.stage_bytes end
+    if stages() < 4 then s.resident = 1 end
+    s.stages = math.min(stages(), MAX_STAGES)
+    if s.stages < 3 then return nil, "it needs too much shared memory" end
+    s.shared = s.stages * needs.stage_bytes + other
+    return s
+end
+
+---@class TileWork
+---@field tiles number of the output
+---@field products number multiply-adds of one
+---@field bytes number that it loads
+---@field stored number bytes
+
+---Cycles, which decide the default config and the order of the search, and nothing else.
+---@param r Recipe
+---@param s Tiling
+---@param work TileWork
+---@return number
+function engines.cycles(r, s, work)
+    local target = r.p.target
+    local slow = s.engine == "mma" and r.unit ~= "f32" and target.arch == 90
+    local shared_reads = s.engine == "mma" and 1 + 12 / s.warp_m + 12 / s.warp_n or 1
+    local arithmetic = 2 * work.products / target.flops_per_cycle[r.unit] * (slow and 1.5 or 1) * shared_reads
+    local busy = block.overlapped(arithmetic, work.bytes / L2_BYTES_PER_CYCLE)
+    local ends = 1500 + work.stored / L2_BYTES_PER_CYCLE
+    return LAUNCH_CYCLES + block.makespan(target, math.ceil(work.tiles), s.resident, function(blocks)
+        return math.max(blocks * (busy + ends / 2), busy * (s.threads * blocks < 384 and 1.2 or 1) + ends)
+    end)
+end
+
+return engines

@@ -1,0 +1,30 @@
+-- clifford.fc_product_backward: the gradients of clifford.fc_product.
+local connected = require "clifford.connected"
+local engines = require "clifford.engines"
+local form = require "clifford.form"
+local forward = require "clifford.fc_product"
+local mix = require "clifford.mix"
+local outer = require "clifford.outer"
+local recipe = require "clifford.recipe"
+local reference = require "clifford.reference"
+local signature = require "clifford.signature"
+
+local op = signature.twin(forward, "clifford.fc_product")
+
+op.tensors = signature.tensors(function(t)
+    t:multivectors("x", "F")
+    t:multivectors("y", "F")
+    t:product_weight(true)
+    t:gradients "Fo"
+    t:saved_output()
+end)
+
+op.space, op.plan = recipe.op({ engines.knob, form.knob, mix.knob, outer.knob }, function(r)
+    r:in_passes(connected.passes(r), function()
+        connected.backward(r, r:tensors { "x", "y", "grad_output", "grad_x", "grad_y" })
+    end)
+end)
+
+function op.reference(plan) reference(plan):product_backward("y", true) end
+
+return op

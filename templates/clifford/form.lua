@@ -1,0 +1,165 @@
+-- The step that forms the planes of x * y, and sums their products with the paths' weights into each blade.
+--
+-- form_wgmma.lua does so at full speed, where a block can hold all blades. Elsewhere a block of mix_mma.lua takes
+-- one blade, and its threads form each tile of a plane from global memory.
+local arithmetic = require "clifford.arithmetic"
+local cuda = require "lib.template"
+local engines = require "clifford.engines"
+local expr = require "lib.expr"
+local form_wgmma = require "clifford.form_wgmma"
+local mix_mma = require "clifford.mix_mma"
+local recipe = require "clifford.recipe"
+
+---@class Form
+---@field x View
+---@field y View
+---@field gates View? what every plane is multiplied by
+---@field target View
+
+local NAME = "clifford_fc_product"
+
+local LOCATE = cuda [[
+    static constexpr u16 first_plane[] = {${first_planes}};
+    static constexpr u16 first_term[] = {${first_terms}};
+    static constexpr u8 paths[] = {${paths}};
+    static constexpr struct { i8 sign, left, right; } terms[] = {
+        ${terms}
+    };
+
+    // Blocks that read the same rows are adjacent, so that they meet in L2. K runs over a blade's planes first.
+    constexpr u32 tiles_n = ceil_div(columns, tile_n), tiles_k = ceil_div(depth, tile_k);
+    const struct {
+        u32 job, row, column;
+    } place = {blockIdx.x / tiles_n % D, blockIdx.x / tiles_n / D * tile_m, blockIdx.x % tiles_n * tile_n};
+    const u32 own_planes = first_plane[place.job], planes = first_plane[place.job + 1] - own_planes, tiles = planes * tiles_k;
+    auto image_of = [&](u32 tile) {
+        const u64 matrix = paths[own_planes + tile % planes];
+        return (const char*)${images} + ((matrix * tiles_n + place.column / tile_n) * tiles_k + tile / planes) * b_bytes;
+    };
+
+    auto fill_a = [&](char* to, u32 tile, bool wanted) {
+        constexpr u32 width = ${piece} / sizeof(dtype);
+        using Some = Vector<dtype, width>;
+        if (!wanted || Loader::first_row() >= tile_m) return;
+        const u32 plane = own_planes + tile % planes, k = tile / planes * tile_k + Loader::column_byte() / sizeof(dtype);
+        auto read = [&](const dtype* from, i64 row_stride, u32 pass) {
+            const i64 row = min(i64(place.row) + Loader::first_row() + pass * Loader::per_pass, rows - 1);
+            return load<Some>(from + row * row_stride + min(k, depth - width));
+        };
+        f32 values[Loader::passes][width] = {};
+        for (u32 n = first_term[plane]; n < first_term[plane + 1]; n++) {
+            const auto term = terms[n];
+            #pragma unroll
+            for (u32 pass = 0; pass < Loader::passes; pass++) {
+                const Some left = read(x + term.left * x_stride0, x_stride1, pass);
+                const Some right = read(y + term.right * y_stride0, y_stride1, pass);
+                #pragma unroll
+                for (u32 i = 0; i < width; i++) values[pass][i] += term.sign * f32(left[i]) * f32(right[i]);
+            }
+        }
+        #pragma unroll
+        for (u32 pass = 0; pass < Loader::passes; pass++) {
+            ${read_gate}
+            Some rounded;
+            #pragma unroll
+            for (u32 i = 0; i < width; i++) rounded[i] = dtype(k < depth ? ${gate}values[pass][i] : 0);
+            store(Loader::place(to, pass), rounded);
+        }
+    };
+]]
+
+local form = {}
+
+---@type Knob
+form.knob = {
+    "form_tile", { "32x32", "64x32", "64x64", "64x128", "64x256", "128x32", "128x64", "128x128", "128x256" },
+    doc = "rows x features of a block that forms products and multiplies them by weights",
+}
+
+local function tables(algebra)
+    local first_terms, terms, count = { 0 }, {}, 0
+    for n, plane in ipairs(algebra.planes) do
+        local listed = {}
+        for i, term in ipairs(plane.terms) do
+            listed[i] = ("{%d, %d, %d},"):format(term.sign, term.left, term.right)
+        end
+        count = count + #listed
+        terms[n], first_terms[n + 1] = table.concat(listed, " "), count
+    end
+    return {
+        first_planes = arithmetic.listed(algebra.blades, function(blade) return blade.planes[1].number end)
+            .. ", " .. #algebra.planes,
+        paths = arithmetic.listed(algebra.planes, function(plane) return plane.path end),
+        first_terms = table.concat(first_terms, ", "),
+        terms = terms,
+    }
+end
+
+local function longest_sum(r, spec)
+    local planes = 0
+    for _, blade in ipairs(r.algebra.blades) do
+        planes = math.max(planes, #blade.planes)
+    end
+    return planes * spec.x.columns
+end
+
+local function count_tiles(r, spec, s)
+    local tiles = expr.ceil_div(spec.target.rows, s.tile_m) * expr.ceil_div(spec.target.columns, s.tile_n)
+    return s.engine == "mma" and #r.algebra.blades * tiles or tiles
+end
+
+local function derive(r, spec, c)
+    local tile_m, tile_n = engines.shape(c.form_tile, spec.target.columns, 32)
+    if not tile_m then return nil, "form_tile is far wider than the output" end
+    local terms = longest_sum(r, spec)
+    if c.engine == "wgmma" and form_wgmma.serves(r, terms) then return form_wgmma.derive(r, spec, tile_m, tile_n) end
+    if c.engine == "wgmma" and not r.knobs.tile and not r.knobs.grad_tile then
+        return nil, "wgmma forms only short sums of up to 8 blades"
+    end
+    return mix_mma.derive(r, tile_m, tile_n, terms)
+end
+
+local function launch(plan, r, spec, s, opens)
+    local scope, grid = plan:scope(), count_tiles(r, spec, s)
+    local holes, body = mix_mma.holes(NAME, s, spec.x, spec.target), nil
+    recipe.pass_view(scope, "target", spec.target)
+    scope:argument("rows", spec.target.rows)
+    if s.engine == "mma" then
+        for name, view in pairs { x = spec.x, y = spec.y, gates = spec.gates } do
+            recipe.pass_view(scope, name, view)
+            holes.piece = math.min(holes.piece, view.align)
+        end
+        if opens then mix_mma.stage_weights(plan, r.unit, "weight", holes) end
+        local own = tables(r.algebra)
+        own.images, own.piece, own.gate = holes.images, holes.piece, spec.gates and "f32(gate[i]) * " or ""
+        own.read_gate = spec.gates and "const Some gate = read(gates, gates_stride1, pass);" or {}
+        holes.locate = LOCATE(own)
+        body = mix_mma.body(plan, r.unit, holes, opens)
+    else
+        grid, body = expr.min(grid, plan.p.target.multiprocessors * s.resident), form_wgmma.body(scope, r, spec, holes, opens)
+    end
+    scope:kernel { name = NAME, grid = grid, block = s.threads, shared = s.shared, resident = s.resident, body = body }
+end
+
+---Takes its matrices from the tensor `weight`.
+---@param r Recipe
+---@param spec Form
+function form.add(r, spec)
+    local opens, algebra = r.pass.opens, r.algebra
+    r:add {
+        knobs = { "engine", "form_tile" },
+        derive = function(c) return derive(r, spec, c) end,
+        cycles = function(s)
+            local blades = s.engine == "mma" and 1 or #algebra.blades
+            local planes = #algebra.planes / #algebra.blades * blades
+            local loaded = (2 * #algebra.blades + 1) * s.tile_m + math.min(planes, #algebra.paths) * s.tile_n
+            return engines.cycles(r, s, {
+                tiles = count_tiles(r, spec, s), products = planes * s.tile_m * s.tile_n * spec.x.columns,
+                bytes = loaded * spec.x.columns * spec.x.size, stored = blades * s.tile_m * s.tile_n * spec.target.size,
+            })
+        end,
+        launch = function(plan, s) launch(plan, r, spec, s, opens) end,
+    }
+end
+
+return form

@@ -1,0 +1,49 @@
+-- clifford.layer: the product of x and linear(x), with weights of either form.
+local connected = require "clifford.connected"
+local engines = require "clifford.engines"
+local form = require "clifford.form"
+local graded = require "clifford.graded"
+local mix = require "clifford.mix"
+local pointwise = require "clifford.pointwise"
+local recipe = require "clifford.recipe"
+local reference = require "clifford.reference"
+local rows = require "clifford.rows"
+local signature = require "clifford.signature"
+local trial = require "clifford.trial"
+
+local op = { api = 1, doc = "The product of multivectors and a linear map of them" }
+
+op.attributes = signature.attributes { "gate", "normalize", "bias_blades", "tf32", "fc" }
+op.scalars, op.dims, op.check = signature.scalars, signature.dims, signature.check "clifford.layer"
+
+op.tensors = signature.tensors(function(t, p)
+    t:multivectors("x", "F")
+    t:linear_parameters("linear_", "F")
+    t:product_weight(p.fc)
+    t:multivectors("output", p.fc and "Fo" or "F", { role = "out" })
+    t:hidden "out"
+    if p.fc then t:scale "out" end
+end)
+
+op.space, op.plan = recipe.op({ engines.knob, mix.knob, form.knob, table.unpack(rows.knobs) }, function(r)
+    local p, v = r.p, r:tensors { "x", "output", "scale" }
+
+    -- The pointwise product can work in place, so the output itself holds linear(x) until then.
+    v.y = r:tensor "hidden" or p.fc and r:scratch("linear_x", p.dtype, v.x.planes, p.F) or v.output
+    graded.forward(r, "linear_", { x = v.x, output = v.y })
+    local product = p.fc and connected or pointwise
+    product.forward(r, v)
+end)
+
+function op.reference(plan, p)
+    local formula = reference(plan)
+    formula:linear_x()
+    formula:product("linear_x", p.fc)
+end
+
+op.sample, op.tolerance = trial.sample, trial.chained_tolerance
+op.cost = trial.cost(function(p, algebra)
+    return #algebra.blades * p.F * p.F + (p.fc and #algebra.planes * p.F * p.Fo or 0)
+end)
+
+return op

@@ -1,0 +1,54 @@
+-- clifford.layer_backward: the gradients of clifford.layer.
+local connected = require "clifford.connected"
+local engines = require "clifford.engines"
+local form = require "clifford.form"
+local forward = require "clifford.layer"
+local graded = require "clifford.graded"
+local mix = require "clifford.mix"
+local outer = require "clifford.outer"
+local pointwise = require "clifford.pointwise"
+local recipe = require "clifford.recipe"
+local reference = require "clifford.reference"
+local rows = require "clifford.rows"
+local signature = require "clifford.signature"
+
+local PASSES = 2 -- so that all scratch memory together is less than x
+
+local op = signature.twin(forward, "clifford.layer")
+
+op.tensors = signature.tensors(function(t, p)
+    t:multivectors("x", "F")
+    t:linear_parameters("linear_", "F")
+    t:product_weight(p.fc)
+    t:gradients(p.fc and "Fo" or "F")
+    t:hidden "in"
+    if p.fc then t:saved_output() end
+end)
+
+local function add_pass(r)
+    local p, v = r.p, r:tensors { "x", "grad_output", "grad_x" }
+    local through_linear = v.grad_x or p.has.grad_linear_weight or p.has.grad_linear_bias
+
+    -- One buffer holds linear(x), unless that was saved, and then its gradient.
+    local scratch = r:scratch("linear_x", p.dtype, v.x.planes, p.F)
+    v.y, v.grad_y = r:tensor "hidden" or scratch, through_linear and scratch or nil
+    if not p.has.hidden then graded.forward(r, "linear_", { x = v.x, output = scratch }) end
+    local product = p.fc and connected or pointwise
+    product.backward(r, v)
+    graded.backward(r, "linear_", { x = v.x, grad_output = scratch, grad_x = v.grad_x, accumulates = true })
+end
+
+op.space, op.plan = recipe.op({ engines.knob, mix.knob, form.knob, outer.knob, table.unpack(rows.knobs) }, function(r)
+    r:in_passes(r.p.fc and connected.passes(r) or PASSES, function() add_pass(r) end)
+end)
+
+function op.reference(plan, p)
+    local formula = reference(plan)
+    formula:linear_x()
+    formula:buffer("grad_left", formula.blades, p.F)
+    formula:buffer("grad_right", formula.blades, p.F)
+    formula:product_backward("linear_x", p.fc, "grad_left(k, b, f) = of_x[k], grad_right(k, b, f) = of_y[k];")
+    formula:linear_backward("linear_", "grad_right", "grad_left(k, b, f)", p.F)
+end
+
+return op

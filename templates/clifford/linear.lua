@@ -1,0 +1,29 @@
+-- clifford.linear: output[k] = x[k] @ weight[grade of k], and a bias.
+local engines = require "clifford.engines"
+local graded = require "clifford.graded"
+local mix = require "clifford.mix"
+local recipe = require "clifford.recipe"
+local reference = require "clifford.reference"
+local signature = require "clifford.signature"
+local trial = require "clifford.trial"
+
+local op = { api = 1, doc = "A linear map of multivectors' features, with a matrix for each grade" }
+
+op.attributes, op.scalars, op.dims = signature.attributes { "bias_blades", "tf32" }, signature.scalars, signature.dims
+
+op.tensors = signature.tensors(function(t)
+    t:multivectors("x", "F")
+    t:linear_parameters("", "Fo")
+    t:multivectors("output", "Fo", { role = "out" })
+end)
+
+op.space, op.plan = recipe.op({ engines.knob, mix.knob }, function(r)
+    graded.forward(r, "", r:tensors { "x", "output" })
+end)
+
+function op.reference(plan, p) reference(plan):linear("", "output", "dtype", p.Fo) end
+
+op.sample, op.tolerance = trial.sample, trial.tolerance
+op.cost = trial.cost(function(p, algebra) return #algebra.blades * p.F * p.Fo end)
+
+return op

@@ -1,0 +1,25 @@
+-- clifford.linear_backward: the gradients of clifford.linear.
+local engines = require "clifford.engines"
+local forward = require "clifford.linear"
+local graded = require "clifford.graded"
+local mix = require "clifford.mix"
+local outer = require "clifford.outer"
+local recipe = require "clifford.recipe"
+local reference = require "clifford.reference"
+local signature = require "clifford.signature"
+
+local op = signature.twin(forward, "clifford.linear")
+
+op.tensors = signature.tensors(function(t)
+    t:multivectors("x", "F")
+    t:linear_parameters("", "Fo")
+    t:gradients "Fo"
+end)
+
+op.space, op.plan = recipe.op({ engines.knob, mix.knob, outer.knob }, function(r)
+    graded.backward(r, "", r:tensors { "x", "grad_output", "grad_x" })
+end)
+
+function op.reference(plan, p) reference(plan):linear_backward("", "grad_output", "0", p.Fo) end
+
+return op

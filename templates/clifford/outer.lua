@@ -1,0 +1,266 @@
+-- The step for the gradient of matrices of weights: each gets input' @ grad_output, summed over its links.
+--
+-- K is the rows of all links end to end, in the order of their matrices. *Workers* take equal shares of it, and a
+-- worker is a block for each tile of a matrix, so that blocks that read the same rows meet in L2. Where a share
+-- spans several matrices, the worker leaves a part of each. A second kernel adds the parts in a fixed order.
+local arithmetic = require "clifford.arithmetic"
+local block = require "lib.gemm.block"
+local cuda = require "lib.template"
+local engines = require "clifford.engines"
+local expr = require "lib.expr"
+local recipe = require "clifford.recipe"
+local sum_parts = require "lib.sum_parts"
+local warp = require "lib.gemm.warp"
+local warpgroup = require "lib.gemm.warpgroup"
+
+---@class Outer
+---@field into string the tensor of the gradient
+---@field links Link[]
+---@field input View
+---@field grad_output View
+
+local KERNEL = cuda [[
+    constexpr u32 tile_m = ${s.tile_m}, tile_n = ${s.tile_n}, tile_k = ${s.tile_k}, stages = ${s.stages};
+    constexpr u32 height = ${height}, width = ${width}, tiles_n = ceil_div(width, tile_n), tiles_mn = ${s.tiles_mn};
+    using Left = Panels<tile_k, tile_m * sizeof(dtype)>;
+    using Right = Panels<tile_k, tile_n * sizeof(dtype)>;
+    constexpr u32 stage_bytes = Left::bytes + Right::bytes;
+    char* const a_tile = shared_memory();
+    char* const b_tile = a_tile + Left::bytes;
+
+    static constexpr u16 first_link[] = {${first_links}};
+    static constexpr u16 inputs[] = {${inputs}};
+    static constexpr u8 outputs[] = {${outputs}};
+    const u32 worker = blockIdx.x / tiles_mn, link_tiles = tiles_per_link;
+    const u32 block_row = blockIdx.x % tiles_mn / tiles_n * tile_m, block_column = blockIdx.x % tiles_n * tile_n;
+    const u32 begin = min(worker * share, sizeof outputs * tiles_per_link);
+    const u32 end = min(begin + share, sizeof outputs * tiles_per_link);
+
+    // Calls multiply(sums, first, count) for this worker's tiles of each matrix, and leaves the parts.
+    auto each_matrix = [&](auto fresh, u32 sums_row, u32 sums_column, auto multiply) {
+        #pragma unroll 1
+        for (u32 matrix = 0; matrix < ${matrices}; matrix++) {
+            const u32 from = max(begin, first_link[matrix] * link_tiles), to = min(end, first_link[matrix + 1] * link_tiles);
+            if (from >= to) continue;
+            f32* const part = ${parts} + (u64(worker + matrix) * height + sums_row) * width;
+            auto sums = fresh();
+            if (resumes) seed_runs(sums, sums_column, [&](u32 row, u32 column, auto& values) {
+                if (sums_row + row < height) load_run<${part_width}>(part + row * width, column, width, values);
+            });
+            multiply(sums, from, to - from);
+            sums.each_run([](u32 row) { return row; }, sums_column, [&](u32 row, u32 column, auto& values) {
+                if (sums_row + row < height) store_run<${part_width}>(part + row * width, column, width, values);
+            });
+        }
+    };
+    let_next_start();
+
+    ${main_loop}
+]]
+
+local MMA = cuda [[
+    constexpr u32 warp_m = ${s.warp_m}, warp_n = ${s.warp_n};
+    using InputLoader = TileLoader<tile_k, Left::row_bytes, ${s.threads}, ${input_piece}>;
+    using GradLoader = TileLoader<tile_k, Right::row_bytes, ${s.threads}, ${grad_piece}>;
+    const u32 warp_row = threadIdx.x / 32 / (tile_n / warp_n) * warp_m, warp_column = threadIdx.x / 32 % (tile_n / warp_n) * warp_n;
+    await_previous();
+
+    auto fresh = [&] { return ${sums}<warp_m, warp_n, Left, Right>(warp_row, warp_column); };
+    each_matrix(fresh, block_row + warp_row, block_column + warp_column, [&](auto& sums, u32 first, u32 count) {
+        pipeline<stages, stage_bytes>(sums, a_tile, b_tile, count, [&](u32 stage, u32 tile) {
+            const u32 at = first + min(tile, count - 1), link = at / link_tiles, first_row = at % link_tiles * tile_k;
+            const int left = tile < count ? rows - first_row : 0;
+            const dtype* const a = input + inputs[link] * input_stride0 + first_row * input_stride1 + block_row;
+            const dtype* const b = grad + outputs[link] * grad_stride0 + first_row * grad_stride1 + block_column;
+            InputLoader::fill<Left::count>(a_tile + stage, [&](int row) {
+                return Piece{(const char*)(a + row * input_stride1) + InputLoader::column_byte(), row < left};
+            }, (height % tile_m ? height - block_row : tile_m) * sizeof(dtype));
+            GradLoader::fill<Right::count>(b_tile + stage, [&](int row) {
+                return Piece{(const char*)(b + row * grad_stride1) + GradLoader::column_byte(), row < left};
+            }, (width % tile_n ? width - block_column : tile_n) * sizeof(dtype));
+        });
+    });
+]]
+
+local WGMMA = cuda [[
+    constexpr u32 consumers = ${s.consumers}, panel_columns = 128 / sizeof(dtype), turners = ${turners};
+    using Sums = ${sums}<Left, Right>;
+    using Stages = Ring<stages, stage_bytes>;
+    Barrier* const turned = (Barrier*)(a_tile + stages * stage_bytes + Stages::barrier_bytes);
+    if (turners && threadIdx.x < stages) turned[threadIdx.x].init(32 * turners);
+    Stages ring(a_tile + stages * stage_bytes, 1, consumers);
+    await_previous();
+
+    const u32 warp = warp_shuffle(threadIdx.x / 32, 0);  // which tells the compiler that it is uniform
+    if (warp >= consumers / 32) {
+        ${s.give}
+        if (threadIdx.x == consumers) {
+            #pragma unroll 1
+            for (u32 tile = begin; tile < end; tile++) {
+                const u32 link = tile / link_tiles, row = tile % link_tiles * tile_k, a = inputs[link], b = outputs[link];
+                ring.produce([&](u32 stage, Barrier& full) {
+                    for (u32 n = 0; n < Left::count; n++)
+                        copy_box(full, a_tile + stage + n * Left::panel_bytes, input_map, a, row, block_row + n * panel_columns, Left::panel_bytes);
+                    for (u32 n = 0; n < Right::count; n++)
+                        copy_box(full, b_tile + stage + n * Right::panel_bytes, grad_map, b, row, block_column + n * panel_columns, Right::panel_bytes);
+                });
+            }
+        }
+        ${turn}
+        return ring.finish();
+    }
+
+    ${s.take}
+    each_matrix([] { return Sums(); }, block_row + 16 * warp, block_column, [&](Sums& sums, u32, u32 count) {
+        #pragma unroll 1
+        for (u32 tile = 0; tile < count; tile++) ring.consume([&](u32 stage) {
+            if (turners) turned[ring.stage].wait(ring.lap);
+            sums.multiply(a_tile + stage + warp / 4 * 64 / panel_columns * Left::panel_bytes, b_tile + stage);
+        });
+    });
+]]
+
+local TURN = cuda [[
+    // The loader's other warps turn the panels of B, each as it lands.
+    for (u32 tile = begin; tile < end && warp > consumers / 32; tile++, ring.advance()) {
+        ring.full[ring.stage].wait(ring.lap);
+        #pragma unroll 1
+        for (u32 n = (warp + tile) % turners; n < Right::count; n += turners)
+            Sums::turn(b_tile + ring.stage * stage_bytes + n * Right::panel_bytes);
+        fence_async();
+        turned[ring.stage].arrive();
+    }
+]]
+
+local RANGE = cuda [[
+    static constexpr u16 first_link[] = {${first_links}};
+    const i64 from = first_link[matrix] * tiles_per_link, to = first_link[matrix + 1] * tiles_per_link;
+    const i64 first = from / share + matrix, count = from < to ? (to - 1) / share - from / share + 1 : 0;
+]]
+
+local LEAST_TILES = 8 -- that are worth a worker
+local MOST_WAVES, FULL_ENOUGH = 4, 0.85
+
+local outer = {}
+
+---@type Knob
+outer.knob = {
+    "grad_tile", { "32x32", "64x64", "64x128", "128x64", "128x128", "128x256", "256x128" },
+    doc = "input x output features of a block that sums a gradient of weights",
+}
+
+local function derive_wgmma(r, spec, tile_m, tile_n)
+    local against = engines.against_wgmma(r, { spec.input, spec.grad_output })
+    if against then return nil, against end
+    if tile_m < 64 or tile_n < 64 then return nil, "wgmma takes 64 features at a time" end
+    local s, why = engines.wgmma(r, {
+        groups = tile_m // warpgroup.ROWS, registers = engines.group_registers(tile_n),
+        loader_registers = 64, stage_bytes = (tile_m + tile_n) * 128,
+    })
+    if s then s.tile_m, s.tile_n = tile_m, tile_n end
+    return s, why
+end
+
+local function derive(r, spec, c)
+    local height, width, narrowest = spec.input.columns, spec.grad_output.columns, c.engine == "mma" and 32 or 64
+    local tile_m, tile_n = engines.shape(c.grad_tile, width, narrowest)
+    if not tile_m or tile_m > narrowest and tile_m >= 2 * height then return nil, "grad_tile is far larger than a matrix" end
+    local s, why
+    if c.engine == "mma" then s, why = engines.mma(r, tile_m, tile_n) else s, why = derive_wgmma(r, spec, tile_m, tile_n) end
+    if not s then return nil, why end
+    s.tile_k, s.tiles_mn = s.row_bytes // spec.input.size, expr.ceil_div(height, tile_m) * expr.ceil_div(width, tile_n)
+    return s
+end
+
+---The tiles of a link in one pass, and the workers.
+local function divide(r, spec, s, pass)
+    local room, crew = r.p.target.multiprocessors * s.resident, 1
+    for waves = MOST_WAVES, 1, -1 do
+        local workers = waves * room // s.tiles_mn
+        if workers * s.tiles_mn >= FULL_ENOUGH * waves * room then crew = workers end
+    end
+
+    -- However many rows there are, no worker's sum is too long.
+    local tiles = expr.ceil_div(pass.capacity, s.tile_k)
+    local crews = expr.ceil_div(#spec.links * r.p.B, crew * block.LONGEST_SUM)
+    return tiles, expr.min(crews * crew, expr.ceil_div(#spec.links * tiles, LEAST_TILES))
+end
+
+---The tables of the links, in the order of their matrices.
+local function tables(links, matrices)
+    local sorted, first_links = table.move(links, 1, #links, 1, {}), { 0 }
+    table.sort(sorted, function(a, b) return a.matrix < b.matrix end)
+    for n, link in ipairs(sorted) do
+        first_links[link.matrix + 2] = n
+    end
+    return {
+        matrices = matrices, first_links = table.concat(first_links, ", "),
+        inputs = arithmetic.listed(sorted, function(link) return link.input end),
+        outputs = arithmetic.listed(sorted, function(link) return link.output end),
+    }
+end
+
+local function main_loop(scope, r, spec, holes, opens)
+    local s, views = holes.s, { input = spec.input, grad = spec.grad_output }
+    if s.engine == "mma" then
+        if opens then warp.include(scope, r.unit, "across", holes.sums) end
+        scope:include(require "lib.gemm.pipeline")
+        for name, view in pairs(views) do
+            recipe.pass_view(scope, name, view)
+            holes[name .. "_piece"] = view.align
+        end
+        return MMA(holes)
+    end
+    if opens then warpgroup.include(scope, r.unit, "across", s.tile_n, holes.sums) end
+    scope:include(require "lib.gemm.ring")
+    for name, view in pairs(views) do
+        recipe.pass_map(scope, name, view, { planes = 1, rows = s.tile_k, row_bytes = 128 })
+    end
+    holes.turners, holes.turn = r.unit == "tf32" and 3 or 0, r.unit == "tf32" and TURN or {}
+    return WGMMA(holes)
+end
+
+local function launch(plan, r, spec, s, pass)
+    local scope, matrices = plan:scope(), plan.p.tensors[spec.into].shape[1]
+    local tiles, workers = divide(r, spec, s, pass)
+    local holes, height, width = tables(spec.links, matrices), spec.input.columns, spec.grad_output.columns
+    holes.s, holes.height, holes.width, holes.part_width = s, height, width, math.min(2, width & -width)
+    holes.parts, holes.sums = spec.into .. "_parts", spec.into .. "_sums"
+    if pass.opens then plan:buffer(holes.parts, "f32", (workers + matrices - 1) * height * width) end
+    scope:argument("rows", pass.rows)
+    scope:argument("resumes", pass.opens and 0 or 1)
+    scope:argument("tiles_per_link", tiles)
+    scope:argument("share", expr.max(expr.ceil_div(#spec.links * tiles, expr.max(workers, 1)), 1))
+    holes.main_loop = main_loop(scope, r, spec, holes, pass.opens)
+    plan:include(require "lib.gemm.seed")
+    scope:kernel {
+        name = "clifford_" .. spec.into, grid = workers * s.tiles_mn * expr.min(pass.rows, 1), block = s.threads,
+        shared = s.shared, resident = s.resident, body = KERNEL(holes),
+    }
+    if not pass.closes then return end
+    sum_parts(scope, {
+        parts = holes.parts, elements = height * width, into = spec.into, matrices = matrices, range = RANGE(holes),
+    })
+end
+
+---@param r Recipe
+---@param spec Outer
+function outer.add(r, spec)
+    local pass = r.pass
+    r:add {
+        knobs = { "engine", "grad_tile" },
+        derive = function(c) return derive(r, spec, c) end,
+        cycles = function(s)
+            local tiles, workers = divide(r, spec, s, pass)
+            local depth = #spec.links * tiles * s.tile_k / math.max(workers --[[@as integer]], 1)
+            local turned = s.engine == "wgmma" and r.unit == "tf32" and s.tile_n / 4 or 0
+            return engines.cycles(r, s, {
+                tiles = workers * s.tiles_mn --[[@as integer]], products = s.tile_m * s.tile_n * depth,
+                bytes = (s.tile_m + s.tile_n + turned) * depth * spec.input.size, stored = 16 * s.tile_m * s.tile_n,
+            })
+        end,
+        launch = function(plan, s) launch(plan, r, spec, s, pass) end,
+    }
+end
+
+return outer

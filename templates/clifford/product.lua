@@ -1,0 +1,29 @@
+-- clifford.product: the gated, weighted and normalized geometric product of x and y, feature by feature.
+local pointwise = require "clifford.pointwise"
+local recipe = require "clifford.recipe"
+local reference = require "clifford.reference"
+local rows = require "clifford.rows"
+local signature = require "clifford.signature"
+local trial = require "clifford.trial"
+
+local op = { api = 1, doc = "The geometric product of multivectors, with a weight for each feature and path" }
+
+op.attributes, op.scalars, op.dims = signature.attributes { "gate", "normalize" }, signature.scalars, signature.dims
+
+op.tensors = signature.tensors(function(t)
+    t:multivectors("x", "F")
+    t:multivectors("y", "F")
+    t:product_weight(false)
+    t:multivectors("output", "F", { role = "out" })
+end)
+
+op.space, op.plan = recipe.op(rows.knobs, function(r)
+    pointwise.forward(r, r:tensors { "x", "y", "output" })
+end)
+
+function op.reference(plan) reference(plan):product("y", false) end
+
+op.sample, op.tolerance = trial.sample, trial.tolerance
+op.cost = trial.cost(function(p, algebra) return p.F * (#algebra.blades) ^ 2 end)
+
+return op

@@ -1,0 +1,193 @@
+-- A Clifford op is a recipe: a list of steps, each a kernel or a few, over views of its tensors and of
+-- scratch memory. The op's space and its plan both follow from that list.
+local algebra_of = require "clifford.algebra"
+local arithmetic = require "clifford.arithmetic"
+local expr = require "lib.expr"
+local signature = require "clifford.signature"
+
+---@class View Planes of [rows, columns] in a tensor or a buffer.
+---@field of string
+---@field dtype string
+---@field size integer bytes in an element
+---@field align integer bytes, of every row
+---@field planes integer
+---@field rows Int
+---@field columns integer
+---@field offset Int in elements, as are the strides
+---@field plane_stride Int
+---@field row_stride Int
+
+---@class Step
+---@field knobs string[] those that it reads
+---@field derive fun(c: Config): table?, string? all that follows from a config, or nil and why it is no good
+---@field cycles fun(s: table): number roughly, to rank configs
+---@field launch fun(plan: Plan, s: table)
+
+---@class Pass A range of rows. To need less scratch memory, a recipe may take the batch in several.
+---@field first Int row
+---@field rows Int
+---@field capacity Int the rows of the first, which is the largest
+---@field opens boolean it is the first
+---@field closes boolean it is the last
+
+---@class Recipe
+---@field p Problem
+---@field algebra Algebra
+---@field unit Unit what multiplies matrices
+---@field pass Pass of the steps that are being added
+---@field steps Step[]
+---@field knobs table<string, true> that some step reads
+---@field buffers {name: string, dtype: string, count: Int}[] also by name
+local Recipe = {}
+Recipe.__index = Recipe
+
+local PASS_ROWS = 64 -- a pass is a multiple of this
+
+---Has `add_steps` add those of each pass.
+---@param count integer
+---@param add_steps fun()
+function Recipe:in_passes(count, add_steps)
+    local batch = self.p.B
+    local capacity = expr.min(expr.round_up(expr.ceil_div(batch, count), PASS_ROWS), batch)
+    for n = 1, count do
+        local first = expr.min((n - 1) * capacity, batch)
+        self.pass = {
+            first = first, rows = expr.min(batch - first, capacity), capacity = capacity,
+            opens = n == 1, closes = n == count,
+        }
+        add_steps()
+    end
+end
+
+---The rows of a tensor that this pass covers, or nil if it is absent. A matrix is one plane.
+---@param name string
+---@return View?
+function Recipe:tensor(name)
+    local p = self.p
+    if not p.has[name] then return nil end
+    local tensor = p.tensors[name]
+    local stacked, columns = #tensor.shape == 3, tensor.shape[#tensor.shape]
+    local row_stride = rawget(p, name .. "_stride1") or columns -- an estimate sees no strides
+    return {
+        of = name, dtype = tensor.dtype, size = tensor.size, align = tensor.align,
+        planes = stacked and tensor.shape[1] or 1, rows = self.pass.rows, columns = columns,
+        offset = self.pass.first * row_stride, plane_stride = rawget(p, name .. "_stride0") or 0,
+        row_stride = row_stride,
+    }
+end
+
+---@param names string[]
+---@return table<string, View> views of those that are present
+function Recipe:tensors(names)
+    local views = {}
+    for _, name in ipairs(names) do
+        views[name] = self:tensor(name)
+    end
+    return views
+end
+
+---Workspace for the rows of a pass. The next one has the same.
+---@param name string
+---@param dtype string
+---@param planes integer
+---@param columns integer
+---@return View
+function Recipe:scratch(name, dtype, planes, columns)
+    name = "scratch_" .. name
+    local size, plane = dtype == "f32" and 4 or 2, self.pass.capacity * columns
+    if not self.buffers[name] then
+        self.buffers[name] = { name = name, dtype = dtype, count = planes * plane }
+        table.insert(self.buffers, self.buffers[name])
+    end
+    return {
+        of = name, dtype = dtype, size = size, align = (columns * size | 16) & -(columns * size | 16),
+        planes = planes, rows = self.pass.rows, columns = columns,
+        offset = 0, plane_stride = plane, row_stride = columns,
+    }
+end
+
+---@param step Step
+function Recipe:add(step)
+    table.insert(self.steps, step)
+    for _, name in ipairs(step.knobs) do
+        self.knobs[name] = true
+    end
+end
+
+local recipe = {}
+
+---Passes a view to the kernels of a scope, as NAME, NAME_stride0 and NAME_stride1.
+---@param scope Plan
+---@param name string
+---@param view View
+function recipe.pass_view(scope, name, view)
+    scope:pointer(name, view.of, view.offset)
+    scope:argument(name .. "_stride0", view.plane_stride)
+    scope:argument(name .. "_stride1", view.row_stride)
+end
+
+---Passes a view as the tensor map NAME_map, whose boxes are swizzled rows of 64 or 128 bytes.
+---@param scope Plan
+---@param name string
+---@param view View
+---@param box {planes: integer, rows: integer, row_bytes: integer}
+function recipe.pass_map(scope, name, view, box)
+    scope:pointer(name, view.of, view.offset)
+    scope:tensor_map(name .. "_map", {
+        of = name, shape = { view.planes, view.rows, view.columns }, strides = { view.plane_stride, view.row_stride, 1 },
+        box = { box.planes, box.rows, box.row_bytes // view.size }, swizzle = box.row_bytes,
+    })
+end
+
+---@param knobs Knob[] all that its steps may read
+---@param write fun(r: Recipe) adds the steps
+---@return Space
+---@return fun(plan: Plan, p: Problem, c: Config) plan
+function recipe.op(knobs, write)
+    local written = setmetatable({}, { __mode = "k" })
+    local function recipe_for(p)
+        if written[p] then return written[p] end
+        signature.need_a_gradient(p)
+        local r = setmetatable({ p = p, algebra = algebra_of(p), steps = {}, knobs = {}, buffers = {} }, Recipe)
+        r.unit = p.tf32 and "tf32" or p.dtype
+        r.pass = { first = 0, rows = p.B, capacity = p.B, opens = true, closes = true }
+        write(r)
+        written[p] = r
+        return r
+    end
+
+    local space = { version = 1, knobs = {} }
+    for i, knob in ipairs(knobs) do
+        local function is_read(_, p) return recipe_for(p).knobs[knob[1]] or false end
+        space.knobs[i] = { knob[1], knob[2], doc = knob.doc, when = is_read }
+    end
+
+    function space.legal(p, c)
+        for _, step in ipairs(recipe_for(p).steps) do
+            local s, why = step.derive(c)
+            if not s then return false, why end
+        end
+        return true
+    end
+
+    function space.estimate(p, c)
+        local cycles = 0
+        for _, step in ipairs(recipe_for(p).steps) do
+            cycles = cycles + step.cycles(assert(step.derive(c)))
+        end
+        return cycles
+    end
+
+    return space, function(plan, p, c)
+        local r = recipe_for(p)
+        if p.has.y or p.has.linear_weight then arithmetic.include(plan) end
+        for _, buffer in ipairs(r.buffers) do
+            plan:buffer(buffer.name, buffer.dtype, buffer.count)
+        end
+        for _, step in ipairs(r.steps) do
+            step.launch(plan, assert(step.derive(c)))
+        end
+    end
+end
+
+return recipe

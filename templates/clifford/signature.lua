@@ -1,0 +1,185 @@
+-- The declarations that the Clifford ops are put together from.
+local algebra_of = require "clifford.algebra"
+local errors = require "lib.errors"
+
+local signature = {}
+
+local MAX_ROWS, MAX_FEATURES = (1 << 31) - 1024, 1 << 24 -- rows are counted in 32 bits, up to the end of a tile
+local MAX_STRIDE = (1 << 38) - 1 -- of the copy engine
+
+local function vectors(name, default, square)
+    return { name, type = "int", default = default, min = 0, max = 5, doc = "basis vectors that square to " .. square }
+end
+
+---@type table<string, AttributeSpec>
+local ATTRIBUTES = {
+    gate = { "gate", type = "bool", default = true, doc = "multiply each factor by the normal CDF of its scalar blade" },
+    normalize = { "normalize", type = "bool", default = true, doc = "divide each grade of each row by its RMS" },
+    bias_blades = { "bias_blades", type = "choice", values = { "scalar", "all" }, default = "scalar" },
+    tf32 = {
+        "tf32", type = "bool", default = false, when = function(p) return p.dtype == "f32" end,
+        doc = "round the operands of matrix products to tf32, for the tensor cores",
+    },
+    fc = {
+        "fc", type = "bool", doc = "whether weight is that of fc_product",
+        default = function(_, given) return given.weight ~= nil and #given.weight.shape == 3 end,
+    },
+}
+
+---Every op takes all of these, so that one string can describe a whole network. Those that it does not `use` are
+---left out of its keys.
+---@param used string[]
+---@return AttributeSpec[]
+function signature.attributes(used)
+    local list = {
+        { "dtype", type = "dtype", values = { "f32", "bf16", "f16" } },
+        vectors("p", 3, "1"), vectors("q", 0, "-1"), vectors("r", 0, "0"),
+    }
+    local uses = {}
+    for _, name in ipairs(used) do
+        uses[name] = true
+    end
+    for name, spec in pairs(ATTRIBUTES) do
+        local idle = setmetatable({ when = function() return false end, doc = "has no effect here" }, { __index = spec })
+        list[#list + 1] = uses[name] and spec or name ~= "fc" and idle or nil
+    end
+    return list
+end
+
+-- Where a grade has few numbers in a row, a small eps makes the norm a step function, which no check could pass.
+---@type AttributeSpec[]
+signature.scalars = { { "eps", type = "real", default = 1e-6, min = 0, ragged = 0.5, doc = "added to each mean square" } }
+
+---@type DimSpec[]
+signature.dims = {
+    { "B", dynamic = true, max = MAX_ROWS, default = 4096, ragged = 139, doc = "rows of the batch" },
+    { "F", min = 1, max = MAX_FEATURES, like = "Fo", default = 512, doc = "features" },
+    { "Fo", min = 1, max = MAX_FEATURES, like = "F", default = 512, doc = "output features" },
+}
+
+---Declares the tensors of an op, and of its backward twin.
+---@class Declarations
+---@field algebra Algebra
+---@field [integer] TensorSpec
+local Declarations = {}
+Declarations.__index = Declarations
+
+---@param spec TensorSpec
+---@param options table? further fields of it
+function Declarations:add(spec, options)
+    for field, value in pairs(options or {}) do
+        spec[field] = value
+    end
+    table.insert(self, spec)
+end
+
+---@param name string
+---@param features string a dimension
+---@param options table?
+function Declarations:multivectors(name, features, options)
+    local blades = #self.algebra.blades
+    self:add({
+        name, shape = ("%d, B, %s"):format(blades, features), vector = true, strided = true, max_stride = MAX_STRIDE,
+        shape_note = ("for the %d blades of %s"):format(blades, self.algebra.name),
+    }, options)
+end
+
+---@param connected boolean a matrix for each path, and not a number for each feature and path
+function Declarations:product_weight(connected)
+    local paths = #self.algebra.paths
+    self:add {
+        "weight", shape = (connected and "%d, F, Fo" or "F, %d"):format(paths), optional = not connected,
+        vector = not connected, shape_note = ("for the %d paths of %s"):format(paths, self.algebra.name),
+    }
+end
+
+---@param prefix string
+---@param features string the dimension of its output
+function Declarations:linear_parameters(prefix, features)
+    local grades = #self.algebra.grades
+    self:add {
+        prefix .. "weight", shape = ("%d, F, %s"):format(grades, features),
+        shape_note = ("for the %d grades of %s"):format(grades, self.algebra.name),
+    }
+    self:add { prefix .. "bias", shape = features, optional = true }
+end
+
+---@param role "in"|"out"
+function Declarations:scale(role)
+    self:add {
+        "scale", shape = "B, " .. #self.algebra.grades, dtype = "f32", role = role, optional = true,
+        doc = "what the norm multiplied each grade by: saved for the backward op",
+    }
+end
+
+---Adds output and scale as inputs of a backward op.
+function Declarations:saved_output()
+    self:multivectors("output", "Fo", { optional = true, doc = "saved by the forward op, with scale" })
+    self:scale "in"
+end
+
+---@param role "in"|"out"
+function Declarations:hidden(role)
+    self:multivectors("hidden", "F", { role = role, optional = true, doc = "linear(x): saved for the backward op" })
+end
+
+---Adds grad_output, and a gradient for each tensor so far.
+---@param features string
+function Declarations:gradients(features)
+    local inputs = table.move(self, 1, #self, 1, {})
+    self:multivectors("grad_output", features)
+    for _, input in ipairs(inputs) do
+        self:add({ "grad_" .. input[1] }, {
+            shape = input.shape, shape_note = input.shape_note, strided = input.strided, max_stride = input.max_stride,
+            vector = input.strided, role = "out", optional = true,
+        })
+    end
+end
+
+---@param declare fun(t: Declarations, p: Problem)
+---@return fun(p: Problem): TensorSpec[]
+function signature.tensors(declare)
+    return function(p)
+        local declarations = setmetatable({ algebra = algebra_of(p) }, Declarations)
+        declare(declarations, p)
+        return declarations
+    end
+end
+
+---Refuses tensors that do not go together.
+---@param op string
+---@return fun(p: Problem)
+function signature.check(op)
+    return function(p)
+        if p.has.grad_weight and not p.has.weight then errors.refuse("%s: grad_weight needs a weight", op) end
+        if p.has.scale and not p.normalize then errors.refuse("%s: with normalize=false there is no scale", op) end
+        if p.has.grad_output and not p.has.scale ~= not p.has.output then
+            errors.refuse("%s: output and scale are saved together, but only one is given", op)
+        end
+    end
+end
+
+---The start of a backward op: all that it shares with the forward one.
+---@param forward table
+---@param name string the forward op's
+---@return table
+function signature.twin(forward, name)
+    return {
+        api = forward.api, doc = "The gradients of " .. name, check = signature.check(name .. "_backward"),
+        attributes = forward.attributes, scalars = forward.scalars, dims = forward.dims,
+        sample = forward.sample, tolerance = forward.tolerance, cost = forward.cost,
+    }
+end
+
+---Refuses a backward op that has nothing to compute. Its signature can be listed all the same.
+---@param p Problem
+function signature.need_a_gradient(p)
+    local names = {}
+    for name, tensor in pairs(p.tensors) do
+        if tensor.role == "out" and tensor.present then return end
+        names[#names + 1] = tensor.role == "out" and name or nil
+    end
+    errors.refuse("no gradient is asked for; expected some of %s", table.concat(names, ", "))
+end
+
+return signature

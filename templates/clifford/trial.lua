@@ -1,0 +1,85 @@
+-- How the Clifford ops are checked and timed: their samples, tolerances and least work.
+local algebra_of = require "clifford.algebra"
+local arithmetic = require "clifford.arithmetic"
+local cuda = require "lib.template"
+
+local ONE_PARITY = cuda [[
+    constexpr bool odd[] = {${odd}};
+    if (odd[k] != b / ${period} % 2) ${name}(k, b, f) = dtype(0.0f);
+]]
+
+local trial = {}
+
+---The gradient of the norm jumps at the null cone, so no rounded result near it can be checked. If each row of each
+---factor has only odd blades or only even ones, so has the product, and then no grade has squares of both signs.
+local function avoid_null_cone(plan, p, algebra)
+    local odd = arithmetic.listed(algebra.blades, function(blade) return blade.odd and 1 or 0 end)
+    for name, period in pairs { x = 1, y = 2, hidden = 2, output = 1 } do
+        if p.has[name] then
+            plan:loop {
+                name = "one_parity_of_" .. name,
+                over = { "k < " .. #algebra.blades, "b < B", "f < " .. p.tensors[name].shape[3] },
+                body = ONE_PARITY { name = name, odd = odd, period = period },
+            }
+        end
+    end
+    if p.has.linear_bias then plan:fill("linear_bias", 0) end
+end
+
+---@param plan Plan
+---@param p Problem
+function trial.sample(plan, p)
+    local algebra = algebra_of(p)
+    for name, tensor in pairs(p.tensors) do
+        local size = name:find "weight" and #tensor.shape == 3 and 1.5 / math.sqrt(p.F) or 1.5
+        if tensor.role == "in" then plan:noise(name, name == "scale" and 0.5 or -size, size) end
+    end
+    local normalizes = p.normalize and (p.has.y or p.has.linear_weight)
+    if algebra.indefinite and normalizes and p.has.grad_output then avoid_null_cone(plan, p, algebra) end
+end
+
+local ROUNDED_ONCE = { f32 = 2e-5, tf32 = 1e-3, f16 = 6e-4, bf16 = 4e-3 }
+local ROUNDED_ON_THE_WAY = { f32 = 2e-5, tf32 = 1.5e-3, f16 = 1.5e-3, bf16 = 1e-2 }
+local FEW = 64
+
+local function tolerance(by_unit)
+    return function(p, tensor)
+        -- The norm of a few numbers may be small by chance, while their errors are not.
+        local count = 1
+        for _, extent in ipairs(tensor.shape) do
+            count = count * (type(extent) == "number" and extent or FEW)
+        end
+        return by_unit[p.tf32 and "tf32" or p.dtype] * math.max(FEW / count, 1) ^ 0.5
+    end
+end
+
+---For ops that round only their results, and tf32 operands.
+trial.tolerance = tolerance(ROUNDED_ONCE)
+
+---For those that also round what passes between their steps.
+trial.chained_tolerance = tolerance(ROUNDED_ON_THE_WAY)
+
+---@param multiply_adds fun(p: Problem, algebra: Algebra): number on the way forward, for one row
+---@return CostSpec
+function trial.cost(multiply_adds)
+    return {
+        cold = true,
+        work = function(p)
+            local bytes, passes = 0, p.has.grad_output and 2 or 1
+            for _, tensor in pairs(p.tensors) do
+                local elements = tensor.present and 1.0 or 0
+                for _, extent in ipairs(tensor.present and tensor.shape or {}) do
+                    elements = elements * extent
+                end
+                bytes = bytes + elements * tensor.size
+            end
+            local matrices = p.has.linear_weight or #p.tensors.weight.shape == 3
+            return {
+                flops = 2.0 * passes * p.B * multiply_adds(p, algebra_of(p)), bytes = bytes,
+                unit = matrices and (p.tf32 and "tf32" or p.dtype) or "f32",
+            }
+        end,
+    }
+end
+
+return trial
