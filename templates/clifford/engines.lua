@@ -13,14 +13,21 @@ local warpgroup = require "lib.gemm.warpgroup"
 ---@field warp_m integer
 ---@field warp_n integer
 ---@field consumers integer? of wgmma: threads that multiply. One more warpgroup loads
+---@field cluster integer blocks
 ---@field give Text? with which that one hands registers over
 ---@field take Text? with which the others accept them
 ---@field [string] any
 
 local engines = {}
 
----@type Knob
-engines.knob = { "engine", { "mma", "wgmma" }, doc = "mma.sync (FMAs for exact f32), or on sm_90 wgmma" }
+---@type Knob[]
+engines.knobs = {
+    { "engine", { "mma", "wgmma" }, doc = "mma.sync (FMAs for exact f32), or on sm_90 wgmma" },
+    {
+        "cluster", { 1, 2, 4 }, when = function(c) return c.engine == "wgmma" end,
+        doc = "blocks that share what they read. Only those that form products come in fours",
+    },
+}
 
 local LOADER_REGISTERS, MAX_STAGES, BARRIER_BYTES = 40, 8, 512
 local L2_BYTES_PER_CYCLE, LAUNCH_CYCLES = 34, 3000
@@ -48,7 +55,7 @@ function engines.mma(r, tile_m, tile_n)
     local warp_m, warp_n = warp.divide(tile_m, tile_n, warps)
     assert(warp_m and warp_n)
     local s = {
-        engine = "mma", tile_m = tile_m, tile_n = tile_n, row_bytes = 64, stages = 4, threads = 32 * warps,
+        engine = "mma", tile_m = tile_m, tile_n = tile_n, row_bytes = 64, stages = 4, threads = 32 * warps, cluster = 1,
         warp_m = warp_m, warp_n = warp_n, registers = warp.registers(r.unit, warp_m, warp_n) + LOADER_REGISTERS,
     }
     s.shared = s.stages * (tile_m + tile_n) * s.row_bytes
@@ -66,6 +73,16 @@ function engines.against_wgmma(r, views)
     for _, view in ipairs(views) do
         if view.align < 16 then return "wgmma needs rows that are aligned to 16 bytes" end
     end
+end
+
+---The blocks in a cluster of a kernel that stays resident. Fours would leave some multiprocessors out.
+---@param r Recipe
+---@param c Config
+---@return integer? blocks
+---@return string? why the config is no good
+function engines.pairing(r, c)
+    if c.cluster > 2 and not r.knobs.form_tile then return nil, "only blocks that form products come in fours" end
+    return math.min(c.cluster, 2)
 end
 
 ---The registers of a thread that holds a GroupTile, and seeds and stores it.
@@ -100,6 +117,14 @@ function engines.wgmma(r, needs)
     return s
 end
 
+---@param name string
+---@param s Tiling
+---@param grid Int
+---@return Kernel that lacks its body
+function engines.kernel(name, s, grid)
+    return { name = name, grid = grid, block = s.threads, cluster = s.cluster, shared = s.shared, resident = s.resident, body = {} }
+end
+
 ---@class TileWork
 ---@field tiles number of the output
 ---@field products number multiply-adds of one
@@ -117,7 +142,7 @@ function engines.cycles(r, s, work)
     local shared_reads = s.engine == "mma" and 1 + 12 / s.warp_m + 12 / s.warp_n or 1
     local arithmetic = 2 * work.products / target.flops_per_cycle[r.unit] * (slow and 1.5 or 1) * shared_reads
     local busy = block.overlapped(arithmetic, work.bytes / L2_BYTES_PER_CYCLE)
-    local ends = 1500 + work.stored / L2_BYTES_PER_CYCLE
+    local ends = 1500 * s.cluster ^ 0.5 + work.stored / L2_BYTES_PER_CYCLE
     return LAUNCH_CYCLES + block.makespan(target, math.ceil(work.tiles), s.resident, function(blocks)
         return math.max(blocks * (busy + ends / 2), busy * (s.threads * blocks < 384 and 1.2 or 1) + ends)
     end)

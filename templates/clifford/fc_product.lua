@@ -20,7 +20,7 @@ op.tensors = signature.tensors(function(t)
     t:scale "out"
 end)
 
-op.space, op.plan = recipe.op({ engines.knob, form.knob }, function(r)
+op.space, op.plan = recipe.op({ engines.knobs, form.knobs }, function(r)
     connected.forward(r, r:tensors { "x", "y", "output", "scale" })
 end)
 

@@ -19,7 +19,7 @@ op.tensors = signature.tensors(function(t)
     t:saved_output()
 end)
 
-op.space, op.plan = recipe.op({ engines.knob, form.knob, mix.knob, outer.knob }, function(r)
+op.space, op.plan = recipe.op({ engines.knobs, form.knobs, mix.knobs, outer.knobs }, function(r)
     r:in_passes(connected.passes(r), function()
         connected.backward(r, r:tensors { "x", "y", "grad_output", "grad_x", "grad_y" })
     end)

@@ -70,10 +70,12 @@ local LOCATE = cuda [[
 
 local form = {}
 
----@type Knob
-form.knob = {
-    "form_tile", { "32x32", "64x32", "64x64", "64x128", "64x256", "128x32", "128x64", "128x128", "128x256" },
-    doc = "rows x features of a block that forms products and multiplies them by weights",
+---@type Knob[]
+form.knobs = {
+    {
+        "form_tile", { "32x32", "64x32", "64x64", "64x128", "64x256", "128x32", "128x64", "128x128", "128x256" },
+        doc = "rows x features of a block that forms products and multiplies them by weights",
+    },
 }
 
 local function tables(algebra)
@@ -104,15 +106,16 @@ local function longest_sum(r, spec)
 end
 
 local function count_tiles(r, spec, s)
-    local tiles = expr.ceil_div(spec.target.rows, s.tile_m) * expr.ceil_div(spec.target.columns, s.tile_n)
-    return s.engine == "mma" and #r.algebra.blades * tiles or tiles
+    local down, across = expr.ceil_div(spec.target.rows, s.tile_m), expr.ceil_div(spec.target.columns, s.tile_n)
+    if s.engine == "mma" then return #r.algebra.blades * down * across end
+    return expr.round_up(down, s.cluster_m) * expr.round_up(across, s.cluster_n)
 end
 
 local function derive(r, spec, c)
     local tile_m, tile_n = engines.shape(c.form_tile, spec.target.columns, 32)
     if not tile_m then return nil, "form_tile is far wider than the output" end
     local terms = longest_sum(r, spec)
-    if c.engine == "wgmma" and form_wgmma.serves(r, terms) then return form_wgmma.derive(r, spec, tile_m, tile_n) end
+    if c.engine == "wgmma" and form_wgmma.serves(r, terms) then return form_wgmma.derive(r, spec, tile_m, tile_n, c.cluster) end
     if c.engine == "wgmma" and not r.knobs.tile and not r.knobs.grad_tile then
         return nil, "wgmma forms only short sums of up to 8 blades"
     end
@@ -120,8 +123,8 @@ local function derive(r, spec, c)
 end
 
 local function launch(plan, r, spec, s, opens)
-    local scope, grid = plan:scope(), count_tiles(r, spec, s)
-    local holes, body = mix_mma.holes(NAME, s, spec.x, spec.target), nil
+    local scope, kernel = plan:scope(), engines.kernel(NAME, s, count_tiles(r, spec, s))
+    local holes = mix_mma.holes(NAME, s, spec.x, spec.target)
     recipe.pass_view(scope, "target", spec.target)
     scope:argument("rows", spec.target.rows)
     if s.engine == "mma" then
@@ -134,11 +137,12 @@ local function launch(plan, r, spec, s, opens)
         own.images, own.piece, own.gate = holes.images, holes.piece, spec.gates and "f32(gate[i]) * " or ""
         own.read_gate = spec.gates and "const Some gate = read(gates, gates_stride1, pass);" or {}
         holes.locate = LOCATE(own)
-        body = mix_mma.body(plan, r.unit, holes, opens)
+        kernel.body = mix_mma.body(plan, r.unit, holes, opens)
     else
-        grid, body = expr.min(grid, plan.p.target.multiprocessors * s.resident), form_wgmma.body(scope, r, spec, holes, opens)
+        kernel.body = form_wgmma.body(scope, r, spec, holes, opens)
     end
-    scope:kernel { name = NAME, grid = grid, block = s.threads, shared = s.shared, resident = s.resident, body = body }
+    plan:include(require "lib.gemm.runs")
+    scope:kernel(kernel)
 end
 
 ---Takes its matrices from the tensor `weight`.
@@ -147,12 +151,13 @@ end
 function form.add(r, spec)
     local opens, algebra = r.pass.opens, r.algebra
     r:add {
-        knobs = { "engine", "form_tile" },
+        knobs = { "engine", "cluster", "form_tile" },
         derive = function(c) return derive(r, spec, c) end,
         cycles = function(s)
             local blades = s.engine == "mma" and 1 or #algebra.blades
             local planes = #algebra.planes / #algebra.blades * blades
-            local loaded = (2 * #algebra.blades + 1) * s.tile_m + math.min(planes, #algebra.paths) * s.tile_n
+            local loaded = (2 * #algebra.blades + 1) * s.tile_m / (s.cluster_n or 1)
+                + math.min(planes, #algebra.paths) * s.tile_n / (s.cluster_m or 1)
             return engines.cycles(r, s, {
                 tiles = count_tiles(r, spec, s), products = planes * s.tile_m * s.tile_n * spec.x.columns,
                 bytes = loaded * spec.x.columns * spec.x.size, stored = blades * s.tile_m * s.tile_n * spec.target.size,

@@ -13,92 +13,91 @@ local stage_weights = require "clifford.weights"
 
 local KERNEL = cuda [[
     constexpr u32 tile_m = ${s.tile_m}, tile_n = ${s.tile_n}, teams = ${s.teams}, blades = D / teams, consumers = 256;
-    constexpr u32 depth = ${depth}, columns = ${columns}, tiles_n = ceil_div(columns, tile_n);
+    constexpr u32 depth = ${depth}, columns = ${columns}, cluster_m = ${s.cluster_m}, cluster_n = ${s.cluster_n};
 
-    // A chunk is two steps of K. One ring holds chunks of x, y and the gates, and the other an image for each team.
+    // A chunk is two steps of K. One feed brings chunks of x, y and the gates, and the other an image for each team.
     constexpr u32 chunk_k = 64 / sizeof(dtype), chunks = ceil_div(depth, chunk_k), batches = ${s.batches};
     constexpr u32 plane_bytes = tile_m * 64, chunk_bytes = ${s.factor_planes} * plane_bytes, image_bytes = tile_n * 128;
-    using Factors = Ring<2, chunk_bytes>;
-    using Weights = Ring<${s.stages}, teams * image_bytes>;
+    constexpr u32 stages = ${s.stages}, stage_bytes = teams * image_bytes, cluster = cluster_m * cluster_n;
     char* const x_tile = shared_memory();
     char* const b_tile = x_tile + 2 * chunk_bytes;
-    char* const barriers = b_tile + ${s.stages} * teams * image_bytes;
+    char* const barriers = b_tile + stages * stage_bytes;
     let_next_start();
-    Factors factors(barriers, 1, consumers);
-    Weights weights(barriers + Factors::barrier_bytes, 1, consumers);
+    Feed<2, chunk_bytes, consumers, (cluster_n > 1 ? cluster : 1)> factors(barriers);
+    Feed<stages, stage_bytes, consumers, (cluster_m > 1 ? cluster : 1)> weights(barriers + factors.barrier_bytes);
+    cluster_n > 1 ? factors.open() : weights.open();
     await_previous();
 
-    // Blocks stay resident. Tiles that read the same rows are adjacent, so that they meet in L2.
-    const u32 all_work = ceil_div(rows, tile_m) * tiles_n;
+    // Clusters that read the same rows are adjacent, so that they meet in L2.
+    constexpr u32 clusters_n = ceil_div(columns, cluster_n * tile_n);
+    const u32 block_row = (blockIdx.x / cluster / clusters_n * cluster_m + blockIdx.x % cluster_m) * tile_m;
+    const u32 column_tile = blockIdx.x / cluster % clusters_n * cluster_n + blockIdx.x / cluster_m % cluster_n;
     const u32 warp = warp_shuffle(threadIdx.x / 32, 0);  // which tells the compiler that it is uniform
     if (warp >= consumers / 32) {
         ${s.give}
         if (threadIdx.x == consumers) {
-            for (u32 work = blockIdx.x; work < all_work; work += gridDim.x) {
-                #pragma unroll 1
-                for (u32 chunk = 0; chunk < chunks; chunk++) factors.produce([&](u32 stage, Barrier& full) {
-                    auto copy = [&](const TensorMap& map, u32 first, u32 planes) {
-                        copy_box(full, x_tile + stage + first * plane_bytes, map, 0, work / tiles_n * tile_m, chunk * chunk_k,
-                                 planes * plane_bytes);
-                    };
-                    copy(x_map, 0, D);
-                    copy(y_map, D, D);
-                    ${copy_gates}
-                });
-            }
+            const Sharers<cluster_n, cluster_m> same_rows;
+            #pragma unroll 1
+            for (u32 chunk = 0; chunk < chunks; chunk++) factors.produce([&](u32 stage, Barrier& full) {
+                auto copy = [&](u32 turn, const TensorMap& map) {
+                    same_rows.box(turn, full, x_tile + stage + turn * D * plane_bytes, map, 0, block_row, chunk * chunk_k);
+                };
+                copy(0, x_map);
+                copy(1, y_map);
+                ${copy_gates}
+            });
+            factors.finish();
         } else if (threadIdx.x == consumers + 32) {
-            for (u32 work = blockIdx.x; work < all_work; work += gridDim.x) {
-                const char* images = (const char*)${images} + u64(work % tiles_n) * chunks * batches * teams * image_bytes;
-                #pragma unroll 1
-                for (u32 n = 0; n < chunks * batches; n++, images += teams * image_bytes)
-                    weights.produce([&](u32 stage, Barrier& full) { full.copy_bulk(b_tile + stage, images, teams * image_bytes); });
-            }
+            const Sharers<cluster_m, 1> same_columns;
+            const char* images = (const char*)${images} + u64(column_tile) * chunks * batches * stage_bytes;
+            #pragma unroll 1
+            for (u32 n = 0; n < chunks * batches; n++, images += stage_bytes)
+                weights.produce([&](u32 stage, Barrier& full) { same_columns.bytes(full, b_tile + stage, images, stage_bytes); });
+            weights.finish();
         }
-        return factors.finish();
+        return;
     }
 
     ${s.take}
     const u32 team = warp / 4 % teams, warp_row = warp * 16 % tile_m, lane = threadIdx.x % 32;
     const u32 own_bytes = swizzle<64>(warp_row + lane % 16, lane / 16 * 16);
-    for (u32 work = blockIdx.x; work < all_work; work += gridDim.x) {
-        Fragments<16, tile_n, ${run}> of_blade[blades];
-        #pragma unroll 1
-        for (u32 chunk = 0; chunk < chunks; chunk++) factors.consume([&](u32 stage) {
-            using Words = u32[4];
-            Words xs[D], ys[D], gate;
-            auto read = [&](Words& words, u32 plane, u32 step) {
-                load_matrices(words, x_tile + stage + plane * plane_bytes + (own_bytes ^ 32 * step));
-            };
-            auto at = [](const Words& words, u32 e) {
-                return f32(bit_cast<Vector<dtype, 4 / sizeof(dtype)>>(words[e * sizeof(dtype) / 4])[e % (4 / sizeof(dtype))]);
-            };
-            auto form = [&](Words& operand, auto plane) {
-                auto gated = [&](u32 e) { return ${gate}plane(e); };
-                #pragma unroll
-                for (u32 w = 0; w < 4; w++) operand[w] = ${round};
-            };
-            auto multiply = [&](auto& operands, u32 image, auto issue) {
-                pin(operands);
-                wgmma_begin(of_blade[0].sums[0]);
-                issue([&](u32 blade, u32 operand, u32 slice) {
-                    const u64 b = describe_tile<128>(b_tile + image + team * image_bytes) + 2 * slice;
-                    ${wgmma}(of_blade[blade].sums[0], operands[operand], b);
-                });
-                wgmma_end(of_blade[0].sums[0]);
-                #pragma unroll
-                for (u32 blade = 1; blade < blades; blade++) pin(of_blade[blade].sums[0]);
-            };
-            ${teams}
-        });
+    Fragments<16, tile_n, ${run}> of_blade[blades];
+    #pragma unroll 1
+    for (u32 chunk = 0; chunk < chunks; chunk++) factors.consume([&](u32 stage) __attribute__((always_inline)) {
+        using Words = u32[4];
+        Words xs[D], ys[D], gate;
+        auto read = [&](Words& words, u32 plane, u32 step) {
+            load_matrices(words, x_tile + stage + plane * plane_bytes + (own_bytes ^ 32 * step));
+        };
+        auto at = [](const Words& words, u32 e) {
+            return f32(bit_cast<Vector<dtype, 4 / sizeof(dtype)>>(words[e * sizeof(dtype) / 4])[e % (4 / sizeof(dtype))]);
+        };
+        auto form = [&](Words& operand, auto plane) {
+            auto gated = [&](u32 e) { return ${gate}plane(e); };
+            #pragma unroll
+            for (u32 w = 0; w < 4; w++) operand[w] = ${round};
+        };
+        auto multiply = [&](auto& operands, u32 image, auto issue) {
+            pin(operands);
+            wgmma_begin(of_blade[0].sums[0]);
+            issue([&](u32 blade, u32 operand, u32 slice) {
+                const u64 b = describe_tile<128>(b_tile + image + team * image_bytes) + 2 * slice;
+                ${wgmma}(of_blade[blade].sums[0], operands[operand], b);
+            });
+            wgmma_end(of_blade[0].sums[0]);
+            #pragma unroll
+            for (u32 blade = 1; blade < blades; blade++) pin(of_blade[blade].sums[0]);
+        };
+        ${teams}
+    });
 
-        #pragma unroll
-        for (u32 blade = 0; blade < blades; blade++) {
-            const struct { u32 job; } place = {team * blades + blade};
-            const u32 sums_row = work / tiles_n * tile_m + warp_row, sums_column = work % tiles_n * tile_n;
-            const auto& sums = of_blade[blade];
-            ${corner}
-            ${write}
-        }
+    #pragma unroll
+    for (u32 blade = 0; blade < blades; blade++) {
+        const struct { u32 job; } place = {team * blades + blade};
+        const u32 sums_row = block_row + warp_row, sums_column = column_tile * tile_n;
+        const auto& sums = of_blade[blade];
+        ${corner}
+        ${write}
     }
 ]]
 
@@ -109,7 +108,7 @@ local TEAM = cuda [[
 ]]
 
 local BATCH = cuda [[
-    weights.consume([&](u32 image) {
+    weights.consume([&](u32 image) __attribute__((always_inline)) {
         Words operands[${count}];
         ${forming}
         multiply(operands, image, [](auto add) { ${products} });
@@ -185,9 +184,10 @@ function form_wgmma.serves(r, terms) return #r.algebra.blades <= MOST_BLADES and
 ---@param spec Form
 ---@param tile_m integer
 ---@param tile_n integer
+---@param cluster integer
 ---@return Tiling?
 ---@return string? why not
-function form_wgmma.derive(r, spec, tile_m, tile_n)
+function form_wgmma.derive(r, spec, tile_m, tile_n, cluster)
     local against = engines.against_wgmma(r, { spec.x, spec.y })
     if against then return nil, against end
     local blades, teams = #r.algebra.blades, 128 // tile_m
@@ -199,8 +199,14 @@ function form_wgmma.derive(r, spec, tile_m, tile_n)
         groups = 2, registers = sums + 8 * blades + 48, loader_registers = 24,
         stage_bytes = teams * tile_n * 128, other_bytes = 2 * factor_planes * tile_m * 64,
     })
-    if s then s.tile_m, s.tile_n, s.teams, s.factor_planes = tile_m, tile_n, teams, factor_planes end
-    return s, why
+    if not s then return nil, why end
+    s.tile_m, s.tile_n, s.teams, s.factor_planes = tile_m, tile_n, teams, factor_planes
+
+    -- A pair shares whichever is more, the weights or the factors.
+    local factors_are_more = factor_planes * tile_m > #r.algebra.paths * tile_n and spec.target.columns > tile_n
+    s.cluster, s.cluster_n = cluster, (cluster == 4 or cluster == 2 and factors_are_more) and 2 or 1
+    s.cluster_m = cluster // s.cluster_n
+    return s
 end
 
 ---@param scope Plan
@@ -224,9 +230,10 @@ function form_wgmma.body(scope, r, spec, holes, opens)
     end
     if opens then
         local chunks = expr.ceil_div(holes.depth * spec.x.size, 64)
+        local column_tiles = expr.round_up(expr.ceil_div(holes.columns, s.tile_n), s.cluster_n)
         stage_weights(assert(scope.outer), r.unit, {
             name = holes.images, of = "weight", depth = holes.depth, columns = holes.columns,
-            images = expr.ceil_div(holes.columns, s.tile_n) * chunks * s.batches * s.teams --[[@as integer]],
+            images = column_tiles * chunks * s.batches * s.teams --[[@as integer]],
             tile_n = s.tile_n, row_bytes = s.row_bytes, warp_n = s.tile_n, run = holes.run,
             locate = LOCATE_SLICE { teams = s.teams, batches = s.batches, streams = listed },
         })
@@ -234,8 +241,8 @@ function form_wgmma.body(scope, r, spec, holes, opens)
     for name, view in pairs { x = spec.x, y = spec.y, gates = spec.gates } do
         recipe.pass_map(scope, name, view, { planes = view.planes, rows = s.tile_m, row_bytes = 64 })
     end
-    scope:include(require "lib.gemm.ring")
-    holes.copy_gates = spec.gates and "copy(gates_map, 2 * D, 1);" or {}
+    scope:include(require "lib.gemm.feed")
+    holes.copy_gates = spec.gates and "copy(2, gates_map);" or {}
     holes.gate = spec.gates and "at(gate, e) * " or ""
     holes.wgmma = ("wgmma_%s_n%d%s"):format(r.unit, s.tile_n, r.unit == "tf32" and "" or "_held")
     holes.round = r.unit == "tf32" and "round_tf32(bit_cast<u32>(gated(w)))"

@@ -25,7 +25,7 @@ op.tensors = signature.tensors(function(t, p)
     if p.fc then t:scale "out" end
 end)
 
-op.space, op.plan = recipe.op({ engines.knob, mix.knob, form.knob, table.unpack(rows.knobs) }, function(r)
+op.space, op.plan = recipe.op({ engines.knobs, mix.knobs, form.knobs, rows.knobs }, function(r)
     local p, v = r.p, r:tensors { "x", "output", "scale" }
 
     -- The pointwise product can work in place, so the output itself holds linear(x) until then.

@@ -38,7 +38,7 @@ local function add_pass(r)
     graded.backward(r, "linear_", { x = v.x, grad_output = scratch, grad_x = v.grad_x, accumulates = true })
 end
 
-op.space, op.plan = recipe.op({ engines.knob, mix.knob, form.knob, outer.knob, table.unpack(rows.knobs) }, function(r)
+op.space, op.plan = recipe.op({ engines.knobs, mix.knobs, form.knobs, outer.knobs, rows.knobs }, function(r)
     r:in_passes(r.p.fc and connected.passes(r) or PASSES, function() add_pass(r) end)
 end)
 

@@ -17,7 +17,7 @@ op.tensors = signature.tensors(function(t)
     t:multivectors("output", "Fo", { role = "out" })
 end)
 
-op.space, op.plan = recipe.op({ engines.knob, mix.knob }, function(r)
+op.space, op.plan = recipe.op({ engines.knobs, mix.knobs }, function(r)
     graded.forward(r, "", r:tensors { "x", "output" })
 end)
 

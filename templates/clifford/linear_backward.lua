@@ -16,7 +16,7 @@ op.tensors = signature.tensors(function(t)
     t:gradients "Fo"
 end)
 
-op.space, op.plan = recipe.op({ engines.knob, mix.knob, outer.knob }, function(r)
+op.space, op.plan = recipe.op({ engines.knobs, mix.knobs, outer.knobs }, function(r)
     graded.backward(r, "", r:tensors { "x", "grad_output", "grad_x" })
 end)
 

@@ -25,14 +25,18 @@ local warpgroup = require "lib.gemm.warpgroup"
 local JOBS = cuda [[
     // A job is a plane of the target. Tiles that read the same rows are adjacent, so that they meet in L2.
     static constexpr u8 source_planes[] = {${sources}}, matrices[] = {${matrices}};
-    constexpr u32 tiles_n = ceil_div(columns, tile_n), tiles_k = ceil_div(depth, tile_k);
-    const u32 tiles_m = ceil_div(rows, tile_m);
+    constexpr u32 tiles_n = ceil_div(columns, tile_n), tiles_k = ceil_div(depth, tile_k), cluster = ${cluster};
+    const u32 tiles_m = ceil_div(rows, cluster * tile_m);
     struct Place {
         u32 job, row, column;
     };
-    auto place_of = [&](u32 work) { return Place{work / tiles_n / tiles_m, work / tiles_n % tiles_m * tile_m, work % tiles_n * tile_n}; };
+    auto place_of = [&](u32 work) {
+        const u32 tile = work / cluster, row_tile = tile / tiles_n % tiles_m * cluster + work % cluster;
+        return Place{tile / tiles_n / tiles_m, row_tile * tile_m, tile % tiles_n * tile_n};
+    };
     auto images_of = [&](Place place) {
-        return (const char*)${images} + (u64(matrices[place.job]) * tiles_n + place.column / tile_n) * tiles_k * b_bytes;
+        const u64 column_tile = u64(matrices[place.job]) * tiles_n + place.column / tile_n;
+        return (const char*)${images} + column_tile * tiles_k * b_bytes;
     };
 ]]
 
@@ -60,19 +64,20 @@ local LOCATE_MMA = cuda [[
 ]]
 
 local WGMMA = cuda [[
-    // Blocks stay resident. One thread has the copy engine fill a ring, from one tile of the output into the
-    // next, and a warpgroup for each 64 rows multiplies.
+    // Blocks stay resident. One thread has the copy engine feed them, from one tile of the output into the
+    // next, and a warpgroup for each 64 rows multiplies. The blocks of a cluster share their weights.
     constexpr u32 tile_m = ${s.tile_m}, tile_n = ${s.tile_n}, tile_k = 128 / sizeof(dtype), stages = ${s.stages};
     constexpr u32 depth = ${depth}, columns = ${columns}, consumers = ${s.consumers};
     constexpr u32 a_bytes = tile_m * 128, b_bytes = tile_n * 128, stage_bytes = a_bytes + b_bytes;
     char* const a_tile = shared_memory();
     char* const b_tile = a_tile + a_bytes;
     let_next_start();
-    Ring<stages, stage_bytes> ring(a_tile + stages * stage_bytes, 1, consumers);
+    Feed<stages, stage_bytes, consumers, ${s.cluster}> feed(a_tile + stages * stage_bytes);
+    feed.open();
     await_previous();
 
     ${jobs}
-    const u32 all_work = sizeof matrices * tiles_m * tiles_n;
+    const u32 all_work = sizeof matrices * tiles_m * tiles_n * cluster;
     const u32 warp = warp_shuffle(threadIdx.x / 32, 0);  // which tells the compiler that it is uniform
     if (warp >= consumers / 32) {
         ${s.give}
@@ -82,12 +87,12 @@ local WGMMA = cuda [[
             const char* const images = images_of(place);
             const u32 plane = source_planes[place.job];
             #pragma unroll 1
-            for (u32 tile = 0; tile < tiles_k; tile++) ring.produce([&](u32 stage, Barrier& full) {
-                copy_box(full, a_tile + stage, source_map, plane, place.row, tile * tile_k, a_bytes);
-                full.copy_bulk(b_tile + stage, images + u64(tile) * b_bytes, b_bytes);
+            for (u32 tile = 0; tile < tiles_k; tile++) feed.produce([&](u32 stage, Barrier& full) {
+                Alone().box(0, full, a_tile + stage, source_map, plane, place.row, tile * tile_k);
+                Sharers<cluster, 1>().bytes(full, b_tile + stage, images + u64(tile) * b_bytes, b_bytes);
             });
         }
-        return ring.finish();
+        return feed.finish();
     }
 
     ${s.take}
@@ -97,19 +102,41 @@ local WGMMA = cuda [[
         ${corner}
         ${sums}<128, ${run}> sums;
         ${seed}
+        ${next_target}
         #pragma unroll 1
-        for (u32 tile = 0; tile < tiles_k; tile++)
-            ring.consume([&](u32 stage) { sums.multiply(a_tile + stage + warp / 4 * 64 * 128, b_tile + stage); });
+        for (u32 tile = 0; tile < tiles_k; tile++) {
+            ${prefetch}
+            feed.consume([&](u32 stage) { sums.multiply(a_tile + stage + warp / 4 * 64 * 128, b_tile + stage); });
+        }
         ${write}
+    }
+]]
+
+local NEXT_TARGET = cuda [[
+    // Every block would wait for memory at once if what it adds to were not in L2 by the start of a tile. So each
+    // thread asks for its lines of the next one in its own turn.
+    constexpr u32 line = 128 / sizeof *target;
+    const Place next = place_of(min(work + gridDim.x, all_work - 1));
+    const u32 next_row = min(next.row + threadIdx.x / 2, u32(rows) - 1), next_column = next.column + threadIdx.x % 2 * line;
+    const auto* const next_target = target + next.job * target_stride0 + next_row * target_stride1 + next_column;
+]]
+
+local PREFETCH = cuda [[
+    if (tile == threadIdx.x * u64(tiles_k) / consumers) {
+        #pragma unroll
+        for (u32 column = 0; column < tile_n; column += 2 * line)
+            if (next_column + column < columns) prefetch(next_target + column);
     }
 ]]
 
 local mix = {}
 
----@type Knob
-mix.knob = {
-    "tile", { "32x32", "64x32", "64x64", "64x128", "128x32", "128x64", "128x128", "128x256", "256x128" },
-    doc = "rows x features of a block that multiplies by weights",
+---@type Knob[]
+mix.knobs = {
+    {
+        "tile", { "32x32", "64x32", "64x64", "64x128", "128x32", "128x64", "128x128", "128x256", "256x128" },
+        doc = "rows x features of a block that multiplies by weights",
+    },
 }
 
 local function derive(r, spec, c)
@@ -120,16 +147,18 @@ local function derive(r, spec, c)
     if against then return nil, against end
     if tile_m < warpgroup.ROWS then return nil, "wgmma takes 64 rows at a time" end
     if spec.from.columns > block.LONGEST_SUM then return nil, "so long a sum is for mma" end
+    local cluster, why_not = engines.pairing(r, c)
+    if not cluster then return nil, why_not end
     local s, why = engines.wgmma(r, {
         groups = tile_m // warpgroup.ROWS, registers = engines.group_registers(tile_n), loader_registers = 32,
         stage_bytes = (tile_m + tile_n) * 128,
     })
-    if s then s.tile_m, s.tile_n, s.warp_n = tile_m, tile_n, tile_n end
+    if s then s.tile_m, s.tile_n, s.warp_n, s.cluster = tile_m, tile_n, tile_n, cluster end
     return s, why
 end
 
 local function count_tiles(spec, s)
-    return #spec.links * expr.ceil_div(spec.to.rows, s.tile_m) * expr.ceil_div(spec.to.columns, s.tile_n)
+    return #spec.links * expr.round_up(expr.ceil_div(spec.to.rows, s.tile_m), s.cluster) * expr.ceil_div(spec.to.columns, s.tile_n)
 end
 
 local function launch(plan, r, spec, s, opens, turned)
@@ -137,42 +166,42 @@ local function launch(plan, r, spec, s, opens, turned)
     local holes = mix_mma.holes(spec.name, s, from, to)
     if opens then mix_mma.stage_weights(plan, r.unit, spec.weight, holes, turned) end
     holes.jobs = JOBS {
-        images = holes.images,
+        images = holes.images, cluster = s.cluster,
         sources = arithmetic.listed(spec.links, function(link) return turned and link.output or link.input end),
         matrices = arithmetic.listed(spec.links, function(link) return link.matrix end),
     }
     local fetch = spec.accumulates and FETCH_TARGET:format(to.align // to.size)
         or spec.bias and FETCH_BIAS:format(spec.bias.planes, spec.bias.of)
-    if fetch then
-        plan:include(require "lib.gemm.seed")
-        holes.seed = SEED { fetch = fetch }
-    end
+    holes.seed = fetch and SEED { fetch = fetch } or {}
     recipe.pass_view(scope, "target", to)
     scope:argument("rows", to.rows)
 
-    local grid, body = count_tiles(spec, s), nil
+    local kernel = engines.kernel(spec.name, s, count_tiles(spec, s))
     if s.engine == "mma" then
         recipe.pass_view(scope, "source", from)
         holes.locate = LOCATE_MMA(holes)
-        body = mix_mma.body(plan, r.unit, holes, opens)
+        kernel.body = mix_mma.body(plan, r.unit, holes, opens)
     else
         if opens then warpgroup.include(plan, r.unit, "along", s.tile_n, holes.sums) end
-        plan:include(require "lib.gemm.ring")
+        plan:include(require "lib.gemm.feed")
         recipe.pass_map(scope, "source", from, { planes = 1, rows = s.tile_m, row_bytes = s.row_bytes })
-        grid, body = expr.min(grid, plan.p.target.multiprocessors * s.resident), WGMMA(holes)
+        holes.next_target, holes.prefetch = spec.accumulates and NEXT_TARGET or {}, spec.accumulates and PREFETCH or {}
+        kernel.grid = expr.min(kernel.grid, plan.p.target.multiprocessors * s.resident // s.cluster * s.cluster)
+        kernel.body = WGMMA(holes)
     end
-    scope:kernel { name = spec.name, grid = grid, block = s.threads, shared = s.shared, resident = s.resident, body = body }
+    plan:include(require "lib.gemm.runs")
+    scope:kernel(kernel)
 end
 
 local function add(r, spec, turned)
     local opens = r.pass.opens
     r:add {
-        knobs = { "engine", "tile" },
+        knobs = { "engine", "cluster", "tile" },
         derive = function(c) return derive(r, spec, c) end,
         cycles = function(s)
             return engines.cycles(r, s, {
                 tiles = count_tiles(spec, s), products = s.tile_m * s.tile_n * spec.from.columns,
-                bytes = (s.tile_m + s.tile_n) * spec.from.columns * spec.from.size,
+                bytes = (s.tile_m + s.tile_n / s.cluster) * spec.from.columns * spec.from.size,
                 stored = s.tile_m * s.tile_n * spec.to.size,
             })
         end,

@@ -59,7 +59,7 @@ local CORNER = cuda [[
 
 local WRITE = cuda [[
     sums.each_run([](u32 row) { return row; }, sums_column, [&](int row, u32 column, auto& values) {
-        if (row < rows_left) store_run<${width}>(corner + row * target_stride1, column, columns, values);
+        if (row < rows_left) write_run<${width}>(corner + row * target_stride1, column, columns, values);
     });
 ]]
 

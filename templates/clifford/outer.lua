@@ -21,7 +21,7 @@ local warpgroup = require "lib.gemm.warpgroup"
 
 local KERNEL = cuda [[
     constexpr u32 tile_m = ${s.tile_m}, tile_n = ${s.tile_n}, tile_k = ${s.tile_k}, stages = ${s.stages};
-    constexpr u32 height = ${height}, width = ${width}, tiles_n = ceil_div(width, tile_n), tiles_mn = ${s.tiles_mn};
+    constexpr u32 height = ${height}, width = ${width}, tiles_mn = ${s.tiles_mn};
     using Left = Panels<tile_k, tile_m * sizeof(dtype)>;
     using Right = Panels<tile_k, tile_n * sizeof(dtype)>;
     constexpr u32 stage_bytes = Left::bytes + Right::bytes;
@@ -32,7 +32,8 @@ local KERNEL = cuda [[
     static constexpr u16 inputs[] = {${inputs}};
     static constexpr u8 outputs[] = {${outputs}};
     const u32 worker = blockIdx.x / tiles_mn, link_tiles = tiles_per_link;
-    const u32 block_row = blockIdx.x % tiles_mn / tiles_n * tile_m, block_column = blockIdx.x % tiles_n * tile_n;
+    const u32 block_row = blockIdx.x % tiles_mn / ${s.row_step} % ${s.tiles_m} * tile_m;
+    const u32 block_column = blockIdx.x % tiles_mn / ${s.column_step} % ${s.tiles_n} * tile_n;
     const u32 begin = min(worker * share, sizeof outputs * tiles_per_link);
     const u32 end = min(begin + share, sizeof outputs * tiles_per_link);
 
@@ -49,7 +50,7 @@ local KERNEL = cuda [[
             });
             multiply(sums, from, to - from);
             sums.each_run([](u32 row) { return row; }, sums_column, [&](u32 row, u32 column, auto& values) {
-                if (sums_row + row < height) store_run<${part_width}>(part + row * width, column, width, values);
+                if (sums_row + row < height) write_run<${part_width}>(part + row * width, column, width, values);
             });
         }
     };
@@ -85,36 +86,39 @@ local MMA = cuda [[
 local WGMMA = cuda [[
     constexpr u32 consumers = ${s.consumers}, panel_columns = 128 / sizeof(dtype), turners = ${turners};
     using Sums = ${sums}<Left, Right>;
-    using Stages = Ring<stages, stage_bytes>;
+    using Stages = Feed<stages, stage_bytes, consumers, ${s.cluster}>;
     Barrier* const turned = (Barrier*)(a_tile + stages * stage_bytes + Stages::barrier_bytes);
     if (turners && threadIdx.x < stages) turned[threadIdx.x].init(32 * turners);
-    Stages ring(a_tile + stages * stage_bytes, 1, consumers);
+    Stages feed(a_tile + stages * stage_bytes);
+    feed.open();
     await_previous();
 
     const u32 warp = warp_shuffle(threadIdx.x / 32, 0);  // which tells the compiler that it is uniform
     if (warp >= consumers / 32) {
         ${s.give}
-        if (threadIdx.x == consumers) {
-            #pragma unroll 1
-            for (u32 tile = begin; tile < end; tile++) {
-                const u32 link = tile / link_tiles, row = tile % link_tiles * tile_k, a = inputs[link], b = outputs[link];
-                ring.produce([&](u32 stage, Barrier& full) {
-                    for (u32 n = 0; n < Left::count; n++)
-                        copy_box(full, a_tile + stage + n * Left::panel_bytes, input_map, a, row, block_row + n * panel_columns, Left::panel_bytes);
-                    for (u32 n = 0; n < Right::count; n++)
-                        copy_box(full, b_tile + stage + n * Right::panel_bytes, grad_map, b, row, block_column + n * panel_columns, Right::panel_bytes);
-                });
-            }
-        }
         ${turn}
-        return ring.finish();
+        if (threadIdx.x != consumers) return;
+        const Sharers<${s.same_rows}, 1> same_rows;
+        const Sharers<${s.same_columns}, 1> same_columns;
+        #pragma unroll 1
+        for (u32 tile = begin; tile < end; tile++) {
+            const u32 link = tile / link_tiles, row = tile % link_tiles * tile_k, a = inputs[link], b = outputs[link];
+            feed.produce([&](u32 stage, Barrier& full) {
+                char *const left = a_tile + stage, *const right = b_tile + stage;
+                for (u32 n = 0; n < Left::count; n++)
+                    same_rows.box(n, full, left + n * Left::panel_bytes, input_map, a, row, block_row + n * panel_columns);
+                for (u32 n = 0; n < Right::count; n++)
+                    same_columns.box(n, full, right + n * Right::panel_bytes, grad_map, b, row, block_column + n * panel_columns);
+            });
+        }
+        return feed.finish();
     }
 
     ${s.take}
     each_matrix([] { return Sums(); }, block_row + 16 * warp, block_column, [&](Sums& sums, u32, u32 count) {
         #pragma unroll 1
-        for (u32 tile = 0; tile < count; tile++) ring.consume([&](u32 stage) {
-            if (turners) turned[ring.stage].wait(ring.lap);
+        for (u32 tile = 0; tile < count; tile++) feed.consume([&](u32 stage) {
+            if (turners) turned[feed.stage].wait(feed.lap);
             sums.multiply(a_tile + stage + warp / 4 * 64 / panel_columns * Left::panel_bytes, b_tile + stage);
         });
     });
@@ -122,13 +126,13 @@ local WGMMA = cuda [[
 
 local TURN = cuda [[
     // The loader's other warps turn the panels of B, each as it lands.
-    for (u32 tile = begin; tile < end && warp > consumers / 32; tile++, ring.advance()) {
-        ring.full[ring.stage].wait(ring.lap);
+    for (u32 tile = begin; tile < end && warp > consumers / 32; tile++, feed.advance()) {
+        feed.full[feed.stage].wait(feed.lap);
         #pragma unroll 1
         for (u32 n = (warp + tile) % turners; n < Right::count; n += turners)
-            Sums::turn(b_tile + ring.stage * stage_bytes + n * Right::panel_bytes);
+            Sums::turn(b_tile + feed.stage * stage_bytes + n * Right::panel_bytes);
         fence_async();
-        turned[ring.stage].arrive();
+        turned[feed.stage].arrive();
     }
 ]]
 
@@ -143,21 +147,25 @@ local MOST_WAVES, FULL_ENOUGH = 4, 0.85
 
 local outer = {}
 
----@type Knob
-outer.knob = {
-    "grad_tile", { "32x32", "64x64", "64x128", "128x64", "128x128", "128x256", "256x128" },
-    doc = "input x output features of a block that sums a gradient of weights",
+---@type Knob[]
+outer.knobs = {
+    {
+        "grad_tile", { "32x32", "64x64", "64x128", "128x64", "128x128", "128x256", "256x128" },
+        doc = "input x output features of a block that sums a gradient of weights",
+    },
 }
 
-local function derive_wgmma(r, spec, tile_m, tile_n)
+local function derive_wgmma(r, spec, c, tile_m, tile_n)
     local against = engines.against_wgmma(r, { spec.input, spec.grad_output })
     if against then return nil, against end
     if tile_m < 64 or tile_n < 64 then return nil, "wgmma takes 64 features at a time" end
+    local cluster, why_not = engines.pairing(r, c)
+    if not cluster then return nil, why_not end
     local s, why = engines.wgmma(r, {
         groups = tile_m // warpgroup.ROWS, registers = engines.group_registers(tile_n),
         loader_registers = 64, stage_bytes = (tile_m + tile_n) * 128,
     })
-    if s then s.tile_m, s.tile_n = tile_m, tile_n end
+    if s then s.tile_m, s.tile_n, s.cluster = tile_m, tile_n, cluster end
     return s, why
 end
 
@@ -166,9 +174,16 @@ local function derive(r, spec, c)
     local tile_m, tile_n = engines.shape(c.grad_tile, width, narrowest)
     if not tile_m or tile_m > narrowest and tile_m >= 2 * height then return nil, "grad_tile is far larger than a matrix" end
     local s, why
-    if c.engine == "mma" then s, why = engines.mma(r, tile_m, tile_n) else s, why = derive_wgmma(r, spec, tile_m, tile_n) end
+    if c.engine == "mma" then s, why = engines.mma(r, tile_m, tile_n) else s, why = derive_wgmma(r, spec, c, tile_m, tile_n) end
     if not s then return nil, why end
-    s.tile_k, s.tiles_mn = s.row_bytes // spec.input.size, expr.ceil_div(height, tile_m) * expr.ceil_div(width, tile_n)
+    s.tile_k, s.tiles_m, s.tiles_n = s.row_bytes // spec.input.size, expr.ceil_div(height, tile_m), expr.ceil_div(width, tile_n)
+
+    -- A pair of blocks shares its larger operand, where the tiles come in such pairs.
+    local by_rows = s.tiles_n % 2 == 0 and (tile_m >= tile_n or s.tiles_m % 2 == 1)
+    if not by_rows and s.tiles_m % 2 == 1 then s.cluster = 1 end
+    s.same_rows, s.same_columns = by_rows and s.cluster or 1, by_rows and 1 or s.cluster
+    s.row_step, s.column_step = by_rows and s.tiles_n or 1, by_rows and 1 or s.tiles_m
+    s.tiles_mn = s.tiles_m * s.tiles_n
     return s
 end
 
@@ -212,7 +227,7 @@ local function main_loop(scope, r, spec, holes, opens)
         return MMA(holes)
     end
     if opens then warpgroup.include(scope, r.unit, "across", s.tile_n, holes.sums) end
-    scope:include(require "lib.gemm.ring")
+    scope:include(require "lib.gemm.feed")
     for name, view in pairs(views) do
         recipe.pass_map(scope, name, view, { planes = 1, rows = s.tile_k, row_bytes = 128 })
     end
@@ -232,11 +247,10 @@ local function launch(plan, r, spec, s, pass)
     scope:argument("tiles_per_link", tiles)
     scope:argument("share", expr.max(expr.ceil_div(#spec.links * tiles, expr.max(workers, 1)), 1))
     holes.main_loop = main_loop(scope, r, spec, holes, pass.opens)
-    plan:include(require "lib.gemm.seed")
-    scope:kernel {
-        name = "clifford_" .. spec.into, grid = workers * s.tiles_mn * expr.min(pass.rows, 1), block = s.threads,
-        shared = s.shared, resident = s.resident, body = KERNEL(holes),
-    }
+    plan:include(require "lib.gemm.runs")
+    local kernel = engines.kernel("clifford_" .. spec.into, s, workers * s.tiles_mn * expr.min(pass.rows, 1))
+    kernel.body = KERNEL(holes)
+    scope:kernel(kernel)
     if not pass.closes then return end
     sum_parts(scope, {
         parts = holes.parts, elements = height * width, into = spec.into, matrices = matrices, range = RANGE(holes),
@@ -248,7 +262,7 @@ end
 function outer.add(r, spec)
     local pass = r.pass
     r:add {
-        knobs = { "engine", "grad_tile" },
+        knobs = { "engine", "cluster", "grad_tile" },
         derive = function(c) return derive(r, spec, c) end,
         cycles = function(s)
             local tiles, workers = divide(r, spec, s, pass)
@@ -256,7 +270,7 @@ function outer.add(r, spec)
             local turned = s.engine == "wgmma" and r.unit == "tf32" and s.tile_n / 4 or 0
             return engines.cycles(r, s, {
                 tiles = workers * s.tiles_mn --[[@as integer]], products = s.tile_m * s.tile_n * depth,
-                bytes = (s.tile_m + s.tile_n + turned) * depth * spec.input.size, stored = 16 * s.tile_m * s.tile_n,
+                bytes = (s.tile_m / s.same_rows + s.tile_n / s.same_columns + turned) * depth * spec.input.size, stored = 16 * s.tile_m * s.tile_n,
             })
         end,
         launch = function(plan, s) launch(plan, r, spec, s, pass) end,

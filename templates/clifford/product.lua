@@ -17,7 +17,7 @@ op.tensors = signature.tensors(function(t)
     t:multivectors("output", "F", { role = "out" })
 end)
 
-op.space, op.plan = recipe.op(rows.knobs, function(r)
+op.space, op.plan = recipe.op({ rows.knobs }, function(r)
     pointwise.forward(r, r:tensors { "x", "y", "output" })
 end)
 

@@ -15,7 +15,7 @@ op.tensors = signature.tensors(function(t)
     t:gradients "F"
 end)
 
-op.space, op.plan = recipe.op(rows.knobs, function(r)
+op.space, op.plan = recipe.op({ rows.knobs }, function(r)
     pointwise.backward(r, r:tensors { "x", "y", "grad_output", "grad_x", "grad_y" })
 end)
 

@@ -139,7 +139,7 @@ function recipe.pass_map(scope, name, view, box)
     })
 end
 
----@param knobs Knob[] all that its steps may read
+---@param knobs Knob[][] those of each kind of step that it may have
 ---@param write fun(r: Recipe) adds the steps
 ---@return Space
 ---@return fun(plan: Plan, p: Problem, c: Config) plan
@@ -157,9 +157,11 @@ function recipe.op(knobs, write)
     end
 
     local space = { version = 1, knobs = {} }
-    for i, knob in ipairs(knobs) do
-        local function is_read(_, p) return recipe_for(p).knobs[knob[1]] or false end
-        space.knobs[i] = { knob[1], knob[2], doc = knob.doc, when = is_read }
+    for _, group in ipairs(knobs) do
+        for _, knob in ipairs(group) do
+            local function is_read(c, p) return recipe_for(p).knobs[knob[1]] and (not knob.when or knob.when(c, p)) or false end
+            table.insert(space.knobs, { knob[1], knob[2], doc = knob.doc, when = is_read })
+        end
     end
 
     function space.legal(p, c)

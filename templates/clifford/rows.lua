@@ -1,8 +1,8 @@
 -- The step for all work that memory bounds. Blocks stay resident and stride over the rows. Each row is read
 -- once into shared memory, measured as a whole, changed in place and written once.
 --
--- A row that is too wide for one block is cut into slices. If it has to be measured, that takes a kernel of its
--- own, and so a second reading.
+-- A row that is too wide for one block is cut into slices. On sm_90 up to eight slices are a cluster, which
+-- measures the row together. Otherwise measuring takes a kernel of its own, and so a second reading.
 local block = require "lib.gemm.block"
 local cuda = require "lib.template"
 local expr = require "lib.expr"
@@ -47,6 +47,7 @@ local KERNEL = cuda [[
         copy_commit();
     };
     let_next_start();
+    ${open}
     await_previous();
     #pragma unroll 1
     for (u32 i = 0; i < stages; i++) fetch(shared_memory() + i * stage_bytes, first_row + i * step);
@@ -81,6 +82,7 @@ local MEASURE = cuda [[
     ${measure}
     ${gather}
     Rows::total(sums, (f32*)(shared_memory() + stages * stage_bytes));
+    ${exchange}
 ]]
 
 local PUBLISH = cuda [[
@@ -120,6 +122,7 @@ local LEAVE_TOTALS = cuda [[
 
 local rows = {}
 
+local MAX_CLUSTER = 8
 local THREADS, PER_THREAD, STAGES = { 32, 128, 256, 512, 1024 }, { 1, 2, 4, 8 }, { 1, 2, 3, 4 }
 
 ---@type Knob[]
@@ -144,7 +147,11 @@ local function derive(target, program, c)
         end
         s.read_bytes = s.read_bytes + (tile.from and tile.from.planes * tile.from.size or 0)
     end
-    s.shared = c.stages * s.stage_bytes + c.threads // 32 * (program.statistics or 0) * 4
+    local statistics = program.statistics or 0
+    s.cluster = statistics > 0 and target.arch == 90 and s.slices <= MAX_CLUSTER and s.slices or 1
+    s.twice = statistics > 0 and s.slices > s.cluster
+    s.exchange_offset = expr.round_up(c.stages * s.stage_bytes + c.threads // 32 * statistics * 4, 8)
+    s.shared = s.exchange_offset + (s.cluster > 1 and 2 * (8 + s.cluster * statistics * 4) or 0)
 
     -- A column that needs more registers than a thread can have must spill.
     local registers = program.registers.fixed + c.per_thread * program.registers.each
@@ -155,12 +162,12 @@ local function derive(target, program, c)
 end
 
 local function cycles(target, program, s, row_count)
-    local twice = program.statistics and s.slices > 1
+    local twice = s.twice
     local bytes = s.column_bytes + (twice and s.read_bytes or 0)
     local warps, taken = s.resident * s.threads // 32, s.threads * s.per_thread
     local memory = bytes * target.hertz * target.multiprocessors / (0.9 * target.bytes_per_second)
     local issue = (program.instructions + (60 + 25 * (program.statistics or 0)) / s.per_thread) / 128 * (1 + 4 / warps)
-    local alone = (2000 + s.resident * taken * issue) / (s.resident * taken) / (s.stages > 1 and s.stages - 0.5 or 1)
+    local alone = (2000 + 500 * (s.cluster - 1) ^ 0.5 + s.resident * taken * issue) / (s.resident * taken) / (s.stages > 1 and s.stages - 0.5 or 1)
     local filled = s.columns / (s.slices * s.lanes * s.per_thread)
     local column = block.overlapped(memory * filled, issue, s.stages * s.resident > 1 and alone or alone + memory / 2)
     local turns = expr.ceil_div(row_count, s.height) * s.slices / target.multiprocessors
@@ -204,7 +211,8 @@ end
 
 local function launch(plan, program, s, pass)
     local scope, totals, slice_sums = plan:scope(), program.totals, program.name .. "_slices"
-    local room = math.max(plan.p.target.multiprocessors * s.resident // s.slices, 1)
+    -- A cluster lies within one group of multiprocessors, so larger ones than pairs leave some of each group out.
+    local room = math.max(plan.p.target.multiprocessors * (s.cluster > 2 and 7 or 8) // 8 * s.resident // s.slices, 1)
     local workers = expr.min(expr.ceil_div(pass.capacity, s.height), room)
     local fetch, columns, drain = tile_code(scope, program, s)
     for name, view in pairs(program.views or {}) do
@@ -213,24 +221,27 @@ local function launch(plan, program, s, pass)
     scope:argument("rows", pass.rows)
     scope:argument("resumes", pass.opens and 0 or 1)
     plan:include(require "lib.row_block")
+    if s.cluster > 1 then plan:include(require "lib.exchange") end
 
     local function each_column(code) return EACH_COLUMN { columns = columns, code = code } end
     local function measure(gather)
         return MEASURE {
             statistics = program.statistics, prepare = program.prepare or {}, measure = each_column(program.measure),
-            gather = gather,
+            gather = gather, exchange = s.cluster > 1 and "exchange.total(sums);" or {},
         }
     end
     local function kernel(name, holes)
         holes.s, holes.fetch, holes.start = s, fetch, { program.start or {}, holes.totals or {} }
+        holes.open = s.cluster > 1
+            and ("Exchange<slices, %d> exchange(shared_memory() + %d);"):format(program.statistics, s.exchange_offset) or {}
         scope:kernel {
-            name = name, grid = workers * s.slices * expr.min(pass.rows, 1), block = s.threads, shared = s.shared,
+            name = name, cluster = s.cluster, grid = workers * s.slices * expr.min(pass.rows, 1), block = s.threads, shared = s.shared,
             resident = s.resident, body = KERNEL(holes),
         }
     end
 
     local work = { APPLY { conclude = program.conclude or {}, apply = each_column(program.apply) } }
-    if program.statistics and s.slices > 1 then
+    if s.twice then
         if pass.opens then plan:buffer(slice_sums, "f32", pass.capacity * s.slices * program.statistics) end
         kernel(program.name .. "_measure", {
             work = { measure {}, PUBLISH { slice_sums = slice_sums } }, drain = {}, finish = {},

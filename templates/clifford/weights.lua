@@ -11,8 +11,10 @@ local KERNEL = cuda [[
     constexpr i64 depth = ${spec.depth}, columns = ${spec.columns};
     const i64 item = i64(blockIdx.x) * blockDim.x + threadIdx.x, image = item / (tile_n * slices);
     const u32 slice = item % slices, own_column = item / slices % tile_n;
+
+    // It needs nothing from the kernels before it. Those after it do, and count on it to outlast them.
     let_next_start();
-    await_previous();
+    if (blockIdx.x == gridDim.x - 1) await_previous();
     if (image >= ${spec.images}) return;
     ${spec.locate}
 
@@ -29,7 +31,7 @@ local KERNEL = cuda [[
             ${rounding}
         }
         const u32 row = Fragments<16, ${spec.warp_n}, ${spec.run}>::tile_row(own_column);
-        store(to + swizzle<row_bytes>(row, 32 * slice + byte), values);
+        store_global(to + swizzle<row_bytes>(row, 32 * slice + byte), values);
     }
 ]]
 

@@ -72,7 +72,7 @@ local ROW_BLOCK = cuda [[
                 Vector<T, piece> rounded;
                 #pragma unroll
                 for (u32 i = 0; i < piece; i++) rounded[i] = T(held[i]);
-                if (real) store(address, rounded);
+                if (real) store_global(address, rounded);
             });
         }
 

@@ -43,19 +43,19 @@ return {
         ]],
         plain = cuda [[
             struct alignas(8) Barrier {
-                u16 count, due, phase;
+                u32 count : 12, due : 12, phase : 8;
+                i32 bytes;  // that the copies of cluster.lua have yet to bring
 
                 void init(u32 arrivals) {
                     sim::check_shared("Barrier", this, 8);
-                    count = due = arrivals, phase = 0;
+                    count = due = arrivals, phase = bytes = 0;
                 }
                 void arrive() {
-                    if (count == 0xffff) sim::fault("a Barrier is used before its init");
-                    if (--due) return;
-                    for (int t = 0; t < sim::self->block->count; t++)
-                        sim::land_copies(sim::self->block->threads[t], [&](auto& c) { return c.barrier == this; });
-                    due = count, phase++;
-                    sim::release(this);
+                    if (count == 0xfff) sim::fault("a Barrier is used before its init");
+                    due--, settle();
+                }
+                void settle() {
+                    if (!due && !bytes) due = count, phase++, sim::end_phase(this);
                 }
                 void arrive_after_copies() {
                     for (int i = sim::self->copies_landed; i < sim::self->copies_started; i++) {
@@ -86,37 +86,5 @@ return {
             }
         ]],
         plain = cuda [[ inline void fence_async() {} ]],
-    },
-    {
-        names = "copy_box",
-        ptx = cuda [[
-            // As Barrier::copy_bulk, for the box of a three-dimensional map that starts at [z, y, x]. All its
-            // `bytes` are written, with zeros for what lies outside the tensor.
-            __device__ __forceinline__ void copy_box(Barrier& barrier, void* to, const TensorMap& map, u32 z, u32 y,
-                                                     u32 x, u32 bytes) {
-                asm volatile("mbarrier.expect_tx.relaxed.cta.shared::cta.b64 [%0], %1;\n"
-                             "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes "
-                             "[%2], [%3, {%4, %5, %6}], [%0];"
-                             :: "r"(shared_address(&barrier)), "r"(bytes), "r"(shared_address(to)), "l"(&map),
-                                "r"(x), "r"(y), "r"(z) : "memory");
-            }
-        ]],
-        plain = cuda [[
-            inline void copy_box(Barrier& barrier, void* to, const TensorMap& map, u32 z, u32 y, u32 x, u32 bytes) {
-                const u32 size = map.element_size, count = map.box[0] * map.box[1] * map.box[2];
-                if (map.rank != 3 || bytes != count * size) sim::fault("copy_box of %u bytes does not fit its map", bytes);
-                if (map.swizzle && map.box[0] * size != map.swizzle) sim::fault("a box is not as wide as its swizzle");
-                if (shared_address(to) % (map.swizzle ? 8 * map.swizzle : 128)) sim::fault("misaligned copy_box");
-                barrier.copy_bulk(to, nullptr, bytes);
-                char* const box = sim::own_last_copy();
-                for (u32 n = 0; n < count; n++) {
-                    const u64 i = x + n % map.box[0], j = y + n / map.box[0] % map.box[1];
-                    const u64 k = z + n / map.box[0] / map.box[1];
-                    const u32 at = n * size ^ (map.swizzle ? n * size / 128 % (map.swizzle / 16) * 16 : 0);
-                    if (i < map.shape[0] && j < map.shape[1] && k < map.shape[2])
-                        memcpy(box + at, map.base + i * size + j * map.byte_strides[1] + k * map.byte_strides[2], size);
-                }
-            }
-        ]],
     },
 }

@@ -100,4 +100,31 @@ return {
         ptx = cuda [[ struct alignas(64) TensorMap { u64 opaque[16]; }; ]],
         plain = cuda [[ using TensorMap = sim::TensorMap; ]],
     },
+    {
+        names = "store_global",
+        ptx = cuda [[
+            // As store, but certain to be one instruction. The compiler splits some plain stores of a Vector.
+            template <class T> __device__ __forceinline__ void store_global(void* to, const T& value) {
+                if constexpr (sizeof(T) == 16) {
+                    const auto w = bit_cast<Vector<u32, 4>>(value);
+                    asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};"
+                                 :: "l"(to), "r"(w[0]), "r"(w[1]), "r"(w[2]), "r"(w[3]) : "memory");
+                } else if constexpr (sizeof(T) == 8) {
+                    const auto w = bit_cast<Vector<u32, 2>>(value);
+                    asm volatile("st.global.v2.b32 [%0], {%1, %2};" :: "l"(to), "r"(w[0]), "r"(w[1]) : "memory");
+                } else {
+                    store(to, value);
+                }
+            }
+        ]],
+        plain = cuda [[ template <class T> void store_global(void* to, const T& value) { store(to, value); } ]],
+    },
+    {
+        names = "prefetch",
+        ptx = cuda [[
+            // Asks for the 128 bytes around an address to be brought into L2.
+            __device__ __forceinline__ void prefetch(const void* at) { asm volatile("prefetch.global.L2 [%0];" :: "l"(at)); }
+        ]],
+        plain = cuda [[ inline void prefetch(const void* at) { (void)*(const volatile char*)at; } ]],
+    },
 }

@@ -77,15 +77,21 @@ local ACROSS_K_TF32 = cuda [[
         __device__ __forceinline__ void multiply(const char* a, const char* b) {
             const u32 lane = threadIdx.x % 32, first = A::at(lane % 4 * 2, 4 * (threadIdx.x % 128 / 32 * 16 + lane / 4));
             auto& sums = this->sums[0];
-            u32 words[4][4];
+            constexpr u32 steps = ${columns} > 128 ? 4 : 2;  // at once: narrow tiles come in blocks of few registers
             #pragma unroll
-            for (u32 w = 0; w < 16; w++)
-                words[w / 4][w % 4] = round_tf32(load<u32>(a + A::move(first, w / 4 * 8 + w / 2 % 2, w % 2 * 32)));
-            pin(words);
-            wgmma_begin(sums);
-            #pragma unroll
-            for (u32 step = 0; step < 4; step++) ${wgmma}(sums, words[step], describe_tile<128>(b) + 2 * step);
-            wgmma_end(sums);
+            for (u32 done = 0; done < 4; done += steps) {
+                u32 words[steps][4];
+                #pragma unroll
+                for (u32 w = 0; w < 4 * steps; w++) {
+                    const u32 k = (done + w / 4) * 8 + w / 2 % 2;
+                    words[w / 4][w % 4] = round_tf32(load<u32>(a + A::move(first, k, w % 2 * 32)));
+                }
+                pin(words);
+                wgmma_begin(sums);
+                #pragma unroll
+                for (u32 i = 0; i < steps; i++) ${wgmma}(sums, words[i], describe_tile<128>(b) + 2 * (done + i));
+                wgmma_end(sums);
+            }
         }
     };
 ]]

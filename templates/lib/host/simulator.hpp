@@ -1,4 +1,4 @@
-// Runs CUDA kernels on the host: a block at a time, with a fiber for each thread. The plain bodies
+// Runs CUDA kernels on the host: a cluster at a time, with a fiber for each thread. The plain bodies
 // in lib/device/ are built on this.
 //
 // It is as unkind as the hardware is allowed to be. Blocks, warps and lanes run in a seeded random
@@ -53,7 +53,7 @@ struct alignas(64) TensorMap {
     uint32_t box[5], rank, element_size, swizzle;
 };
 
-constexpr int warp_size = 32, poison = 0xff, max_copies = 1024, max_products = 16;
+constexpr int warp_size = 32, poison = 0xff, max_copies = 1024, max_products = 16, max_cluster = 8;
 
 struct Copy {
     void *to;
@@ -95,11 +95,12 @@ struct Block {
     Launch *launch;
     void (*kernel)(void **);
     Dim3 index;
+    Block *cluster; // its first block, which the others follow
     char *shared;
     Thread *threads; // null in a loop, which has no fibers
     Warp *warps;
     int count, live, arrived;
-    int arrived_at[16]; // each of the numbered barriers
+    int arrived_at[16]; // each of the numbered barriers, and at 0 that of the cluster
     uint64_t random;
     Fiber scheduler;
 
@@ -169,12 +170,28 @@ inline Copy &start_copy(void *to, const void *from, int bytes) {
     return self->copies[self->copies_started++ % max_copies] = {to, from, bytes, self->groups};
 }
 
-// Gives this thread's last copy a source of its own, which starts as zeros.
-inline char *own_last_copy() {
-    Copy &copy = self->copies[(self->copies_started - 1) % max_copies];
-    copy.from = copy.owned = calloc(1, copy.bytes);
-    if (!copy.owned) fault("no memory for a copy");
-    return (char *)copy.owned;
+// A copy that carries its own source, which is returned as zeros.
+inline char *start_own_copy(void *to, int bytes, const void *barrier) {
+    void *const source = calloc(1, bytes);
+    if (!source) fault("no memory for a copy");
+    Copy &copy = start_copy(to, source, bytes);
+    copy.group = INT32_MAX, copy.barrier = barrier, copy.owned = source;
+    return (char *)source;
+}
+
+inline int cluster_size() { return int(self->block->launch->cluster.volume()); }
+
+// The same place in the shared memory of another block of the cluster.
+template <class T> T *in_peer(T *own, unsigned rank) {
+    if (rank >= unsigned(cluster_size())) fault("there is no block %u in the cluster", rank);
+    const Block &peer = self->block->cluster[rank];
+    if (!peer.live) fault("block %u of the cluster is used after it has exited", rank);
+    return (T *)(peer.shared + ((char *)own - shared_memory()));
+}
+
+template <class Visit> void each_thread_of_cluster(Visit visit) {
+    for (int rank = 0; rank < cluster_size(); rank++)
+        for (int i = 0; i < self->block->count; i++) visit(self->block->cluster[rank].threads[i]);
 }
 
 inline void commit_copies() { self->groups++; }
@@ -241,9 +258,23 @@ inline void wait_at(const char *what, void *barrier) {
 }
 
 inline void release(const void *barrier) {
-    Block &block = *self->block;
-    for (Thread *thread = block.threads; thread < block.threads + block.count; thread++)
-        if (thread->state == Thread::at_barrier && thread->operands == barrier) block.wake(*thread);
+    each_thread_of_cluster([=](Thread &thread) {
+        if (thread.state == Thread::at_barrier && thread.operands == barrier) thread.block->wake(thread);
+    });
+}
+
+inline void end_phase(const void *barrier) {
+    each_thread_of_cluster([=](Thread &thread) {
+        land_copies(thread, [=](const Copy &copy) { return copy.barrier == barrier; });
+    });
+    release(barrier);
+}
+
+inline void sync_cluster() {
+    int &arrived = self->block->cluster->arrived_at[0];
+    if (++arrived < cluster_size() * self->block->count) return wait_at("sync_cluster", &arrived);
+    arrived = 0;
+    release(&arrived);
 }
 
 inline void sync_threads(int number, int count) {
@@ -299,8 +330,7 @@ inline void report_deadlock(Block &block) {
              block.index.z, stuck->number, stuck->waiting_in);
 }
 
-inline void run_block(Block &block) {
-    const int warps = (block.count + warp_size - 1) / warp_size;
+inline void start_block(Block &block) {
     memset(block.shared, poison, block.launch->shared_bytes);
     block.live = block.count;
     for (int i = 0; i < block.count; i++) {
@@ -309,65 +339,98 @@ inline void run_block(Block &block) {
         thread.fiber.prepare(thread_main);
         block.wake(thread);
     }
-    for (int turn = block.draw(warps); block.live && !block.launch->fault[0];) {
-        if (!block.warps[turn].queued) turn = block.draw(warps);
-        for (int idle = 0; !block.warps[turn].queued; turn = (turn + 1) % warps)
-            if (++idle == warps) return report_deadlock(block);
-        Warp &warp = block.warps[turn];
-        int &drawn = warp.queue[block.draw(warp.queued)];
+}
+
+inline void run_cluster(Block *blocks, int size) {
+    const int per_block = (blocks->count + warp_size - 1) / warp_size, warps = size * per_block;
+    auto warp_at = [=](int n) -> Warp & { return blocks[n / per_block].warps[n % per_block]; };
+    auto first_live = [=]() -> Block * {
+        for (int rank = 0; rank < size; rank++)
+            if (blocks[rank].live) return &blocks[rank];
+        return nullptr;
+    };
+    for (int rank = 0; rank < size; rank++) start_block(blocks[rank]);
+    for (int turn = blocks->draw(warps); first_live() && !blocks->launch->fault[0];) {
+        if (!warp_at(turn).queued) turn = blocks->draw(warps);
+        for (int idle = 0; !warp_at(turn).queued; turn = (turn + 1) % warps)
+            if (++idle == warps) return report_deadlock(*first_live());
+        Block &block = blocks[turn / per_block];
+        Warp &warp = warp_at(turn);
+        int &drawn = warp.queue[blocks->draw(warp.queued)];
         self = &block.threads[drawn];
         drawn = warp.queue[--warp.queued];
         const int others = warp.queued;
         block.scheduler.switch_to(self->fiber);
-        if (self->state == Thread::ready && warp.queued == others + 1) turn = block.draw(warps);
+        if (self->state == Thread::ready && warp.queued == others + 1) turn = blocks->draw(warps);
     }
 }
 
-inline void fence_shared([[maybe_unused]] char *arena, [[maybe_unused]] const Block &block,
-                         [[maybe_unused]] bool on) {
+inline void fence_shared([[maybe_unused]] const Block &block, [[maybe_unused]] bool on) {
 #ifdef KILN_ASAN
+    char *const arena = block.shared - shared_reach;
     (on ? __asan_poison_memory_region : __asan_unpoison_memory_region)(arena, 2 * shared_reach);
     __asan_unpoison_memory_region(block.shared, block.launch->shared_bytes);
 #endif
 }
 
-inline void run_kernel(Launch *launch, void (*kernel)(void **)) {
-    Block block{};
-    block.launch = launch;
-    block.kernel = kernel;
-    block.random = launch->seed;
-    block.count = int(launch->block.volume());
+inline bool allocate(Block &block) {
+    block.count = int(block.launch->block.volume());
     block.threads = (Thread *)calloc(block.count, sizeof(Thread));
     block.warps = (Warp *)calloc(block.count / warp_size + 1, sizeof(Warp));
-    Copy *copies = (Copy *)malloc(sizeof(Copy) * max_copies * block.count);
-    char *arena = (char *)aligned_alloc(1024, 2 * shared_reach);
-    bool ready = block.threads && block.warps && copies && arena;
-    for (int i = 0; ready && i < block.count; i++) {
+    char *const arena = (char *)aligned_alloc(1024, 2 * shared_reach);
+    if (arena) block.shared = arena + shared_reach, fence_shared(block, true);
+    if (!block.threads || !block.warps || !arena) return false;
+    Copy *const copies = block.threads->copies = (Copy *)malloc(sizeof(Copy) * max_copies * block.count);
+    for (int i = 0; copies && i < block.count; i++) {
         Thread &thread = block.threads[i];
         thread.block = &block;
-        thread.index = launch->block.point(i);
+        thread.index = block.launch->block.point(i);
         thread.number = i;
         thread.copies = copies + ptrdiff_t(i) * max_copies;
-        ready = thread.fiber.allocate();
+        if (!thread.fiber.allocate()) return false;
     }
-    if (ready) {
-        block.shared = arena + shared_reach;
-        fence_shared(arena, block, true);
-        const uint64_t blocks = launch->grid.volume(), start = block.draw(blocks & 0xffffffff);
-        const bool backwards = block.draw(2);
-        for (uint64_t i = 0; i < blocks && !launch->fault[0]; i++) {
-            block.index = launch->grid.point((start + (backwards ? blocks - i : i)) % blocks);
-            run_block(block);
-        }
-        fence_shared(arena, block, false);
-    } else {
-        snprintf(launch->fault, sizeof launch->fault, "no memory for %d fibers", block.count);
+    return copies;
+}
+
+inline void deallocate(Block &block) {
+    for (int i = 0; block.threads && i < block.count; i++) {
+        Thread &thread = block.threads[i];
+        for (int n = thread.copies_landed; n < thread.copies_started; n++) // left by a fault
+            if (thread.copies[n % max_copies].bytes) free(thread.copies[n % max_copies].owned);
+        thread.fiber.release();
     }
-    for (int i = 0; block.threads && i < block.count; i++) block.threads[i].fiber.release();
-    free(arena);
-    free(copies);
+    if (block.shared) fence_shared(block, false), free(block.shared - shared_reach);
+    if (block.threads) free(block.threads->copies);
     free(block.warps);
     free(block.threads);
+}
+
+inline void run_kernel(Launch *launch, void (*kernel)(void **)) {
+    const Dim3 shape = launch->cluster;
+    const Dim3 grid = {launch->grid.x / shape.x, launch->grid.y / shape.y, launch->grid.z / shape.z};
+    const int size = int(shape.volume());
+    if (size > max_cluster) {
+        snprintf(launch->fault, sizeof launch->fault, "a cluster has at most %d blocks", max_cluster);
+        return;
+    }
+    Block blocks[max_cluster] = {};
+    for (int rank = 0; rank < size && !launch->fault[0]; rank++) {
+        Block &block = blocks[rank];
+        block.launch = launch, block.kernel = kernel, block.cluster = blocks, block.random = launch->seed;
+        if (!allocate(block))
+            snprintf(launch->fault, sizeof launch->fault, "no memory for %d fibers", block.count);
+    }
+    const uint64_t clusters = grid.volume(), start = blocks->draw(clusters & 0xffffffff);
+    const bool backwards = blocks->draw(2);
+    for (uint64_t i = 0; i < clusters && !launch->fault[0]; i++) {
+        const Dim3 at = grid.point((start + (backwards ? clusters - i : i)) % clusters);
+        for (int rank = 0; rank < size; rank++) {
+            const Dim3 own = shape.point(rank);
+            blocks[rank].index = {at.x * shape.x + own.x, at.y * shape.y + own.y, at.z * shape.z + own.z};
+        }
+        run_cluster(blocks, size);
+    }
+    for (int rank = 0; rank < size; rank++) deallocate(blocks[rank]);
 }
 
 // ---- Loops -------------------------------------------------------------------------------------

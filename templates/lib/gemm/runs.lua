@@ -1,8 +1,8 @@
--- Starts the sums of lib/gemm/sums.lua from memory. To add to an output after the main loop would be slower,
--- since each load would have to wait for the store before it.
+-- Moves the sums of lib/gemm/sums.lua from and to global memory. Sums that add to an output start from it: after the
+-- main loop, each load would have to wait for the store before it.
 local cuda = require "lib.template"
 
-local SEED = cuda [[
+local RUNS = cuda [[
     // Calls fetch(row, column, values) for the runs of Fragments::each_run, and keeps what it leaves in `values`.
     template <u32 rows, u32 columns, u32 widest_run, class Fetch>
     __device__ __forceinline__ void seed_runs(Fragments<rows, columns, widest_run>& fragments, u32 corner, Fetch fetch) {
@@ -20,7 +20,19 @@ local SEED = cuda [[
         }
     }
 
-    // The reverse of store_run.
+    // As store_run, where no store may be split.
+    template <u32 width, class Element, u32 count>
+    __device__ __forceinline__ void write_run(Element* row, u32 column, u32 columns, const f32 (&values)[count]) {
+        constexpr u32 step = width < count ? width : count;
+        #pragma unroll
+        for (u32 i = 0; i < count; i += step) {
+            Vector<Element, step> rounded;
+            #pragma unroll
+            for (u32 j = 0; j < step; j++) rounded[j] = Element(values[i + j]);
+            if (column + i < columns) store_global(row + column + i, rounded);
+        }
+    }
+
     template <u32 width, class Element, u32 count>
     __device__ __forceinline__ void load_run(const Element* row, u32 column, u32 columns, f32 (&values)[count]) {
         constexpr u32 step = width < count ? width : count;
@@ -34,4 +46,4 @@ local SEED = cuda [[
     }
 ]]
 
-return SEED
+return RUNS
