@@ -1,6 +1,6 @@
 """Replays what each primitive did on an H100. A misread manual would fool both kernel and simulator.
 
-To record again, on a GPU of sm_90, for NAME in primitives and hopper:
+To record again, on a GPU of sm_90, for NAME in primitives, hopper and cluster:
     kiln run test.NAME --ops tests/ops --mode nearest --out tests/data/NAME.safetensors
 """
 
@@ -22,6 +22,7 @@ class Primitives(Case):
     def test_those_of_hopper(self):
         self.need_hopper()
         self.replay("hopper")
+        self.replay("cluster")
 
 
 main()

@@ -120,7 +120,9 @@ local function blade_code(blade, k, with_gradients)
                 term.left, add, term.right, term.right, add, term.left)
         end
     end
-    return BLADE { name = blade.name, blade = k, first = blade.planes[1].number, planes = planes, gradients = gradients }
+    return BLADE {
+        name = blade.name, blade = k, first = blade.planes[1].number, planes = planes, gradients = gradients,
+    }
 end
 
 ---@param plan Plan
@@ -136,7 +138,9 @@ function arithmetic.include(plan)
         tables = {
             tabulate("grade_of", algebra.blades, function(blade) return blade.grade end),
             tabulate("metric", algebra.blades, function(blade) return blade.metric end),
-            tabulate("signs_of", algebra.grades, function(g) return (g.positive and 1 or 0) + (g.negative and 1 or 0) end),
+            tabulate("signs_of", algebra.grades, function(g)
+                return (g.positive and 1 or 0) + (g.negative and 1 or 0)
+            end),
             tabulate("path_of", algebra.planes, function(plane) return plane.path end),
         },
     })

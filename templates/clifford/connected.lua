@@ -9,6 +9,7 @@ local form = require "clifford.form"
 local mix = require "clifford.mix"
 local norm = require "clifford.norm"
 local outer = require "clifford.outer"
+local recipe = require "clifford.recipe"
 local rows = require "clifford.rows"
 
 local GATE = cuda [[
@@ -40,8 +41,6 @@ local SCRATCH_TENSORS = 3 -- the planes of a pass take no more memory than so ma
 
 local connected = {}
 
-local function scalar_blade(view) return setmetatable({ planes = 1 }, { __index = view }) end
-
 ---@param r Recipe
 ---@param v {x: View, y: View, output: View, scale: View?}
 function connected.forward(r, v)
@@ -50,7 +49,10 @@ function connected.forward(r, v)
     if gates then
         rows.add(r, {
             name = "clifford_gates",
-            tiles = { { name = "x", from = scalar_blade(v.x), to = gates }, { name = "y", from = scalar_blade(v.y) } },
+            tiles = {
+                { name = "x", from = recipe.first_planes(v.x, 1), to = gates },
+                { name = "y", from = recipe.first_planes(v.y, 1) },
+            },
             registers = { each = 2, fixed = 40 },
             instructions = 100,
             apply = GATE,
@@ -65,7 +67,9 @@ end
 ---In how many passes `backward` should take the batch.
 ---@param r Recipe
 ---@return integer
-function connected.passes(r) return expr.ceil_div(#r.algebra.planes, SCRATCH_TENSORS * #r.algebra.blades) --[[@as integer]] end
+function connected.passes(r)
+    return expr.ceil_div(#r.algebra.planes, SCRATCH_TENSORS * #r.algebra.blades) --[[@as integer]]
+end
 
 local function gradient_before_norm(r, v)
     local p, blades = r.p, #r.algebra.blades
@@ -91,7 +95,9 @@ function connected.backward(r, v)
     local grad_product, planes = gradient_before_norm(r, v), r:scratch("planes", p.dtype, #links, p.F)
     local for_factors, for_weight = (v.grad_x or v.grad_y) and planes, p.has.grad_weight and planes or nil
     if for_factors then
-        mix.backward(r, { name = "clifford_grad_planes", links = links, weight = "weight", from = grad_product, to = planes })
+        mix.backward(r, {
+            name = "clifford_grad_planes", links = links, weight = "weight", from = grad_product, to = planes,
+        })
     end
     rows.add(r, {
         name = "clifford_contract",
@@ -104,7 +110,9 @@ function connected.backward(r, v)
         instructions = 3 * (#algebra.blades) ^ 2 + 6 * #links + 200,
         apply = CONTRACT,
     })
-    if for_weight then outer.add(r, { into = "grad_weight", links = links, input = planes, grad_output = grad_product }) end
+    if for_weight then
+        outer.add(r, { into = "grad_weight", links = links, input = planes, grad_output = grad_product })
+    end
 end
 
 return connected

@@ -23,13 +23,10 @@ local engines = {}
 ---@type Knob[]
 engines.knobs = {
     { "engine", { "mma", "wgmma" }, doc = "mma.sync (FMAs for exact f32), or on sm_90 wgmma" },
-    {
-        "cluster", { 1, 2, 4 }, when = function(c) return c.engine == "wgmma" end,
-        doc = "blocks that share what they read. Only those that form products come in fours",
-    },
+    { "cluster", { 1, 2 }, when = function(c) return c.engine == "wgmma" end, doc = "blocks that share an operand" },
 }
 
-local LOADER_REGISTERS, MAX_STAGES, BARRIER_BYTES = 40, 8, 512
+local LOADER_REGISTERS, MAX_STAGES, BARRIER_BYTES = 40, 12, 512
 local L2_BYTES_PER_CYCLE, LAUNCH_CYCLES = 34, 3000
 
 ---Reads a knob such as "128x256", and refuses a tile that is far wider than its matrix.
@@ -75,23 +72,20 @@ function engines.against_wgmma(r, views)
     end
 end
 
----The blocks in a cluster of a kernel that stays resident. Fours would leave some multiprocessors out.
----@param r Recipe
----@param c Config
----@return integer? blocks
----@return string? why the config is no good
-function engines.pairing(r, c)
-    if c.cluster > 2 and not r.knobs.form_tile then return nil, "only blocks that form products come in fours" end
-    return math.min(c.cluster, 2)
-end
-
 ---The registers of a thread that holds a GroupTile, and seeds and stores it.
 ---@param tile_n integer
 ---@return integer
 function engines.group_registers(tile_n) return math.max(tile_n // 2 + tile_n // 8 + 24, 80) end
 
+---@class GroupNeeds
+---@field groups integer warpgroups that multiply
+---@field registers integer of each of their threads
+---@field loader_registers integer of each of the loading warpgroup's
+---@field stage_bytes integer
+---@field other_bytes integer? of shared memory
+
 ---@param r Recipe
----@param needs {groups: integer, registers: integer, loader_registers: integer, stage_bytes: integer, other_bytes: integer?}
+---@param needs GroupNeeds
 ---@return Tiling?
 ---@return string? why not
 function engines.wgmma(r, needs)
@@ -106,10 +100,13 @@ function engines.wgmma(r, needs)
         local taken = math.min(((groups + 1) * at_launch - needs.loader_registers) // groups & ~7, 240)
         if taken < needs.registers then return nil, "it needs too many registers" end
         s.resident = 1
-        s.give, s.take = ("give_registers<%d>();"):format(needs.loader_registers), ("take_registers<%d>();"):format(taken)
+        s.give = ("give_registers<%d>();"):format(needs.loader_registers)
+        s.take = ("take_registers<%d>();"):format(taken)
     end
     local other = (needs.other_bytes or 0) + BARRIER_BYTES
-    local function stages() return (target.shared_per_multiprocessor // s.resident - 1024 - other) // needs.stage_bytes end
+    local function stages()
+        return (target.shared_per_multiprocessor // s.resident - 1024 - other) // needs.stage_bytes
+    end
     if stages() < 4 then s.resident = 1 end
     s.stages = math.min(stages(), MAX_STAGES)
     if s.stages < 3 then return nil, "it needs too much shared memory" end
@@ -122,7 +119,10 @@ end
 ---@param grid Int
 ---@return Kernel that lacks its body
 function engines.kernel(name, s, grid)
-    return { name = name, grid = grid, block = s.threads, cluster = s.cluster, shared = s.shared, resident = s.resident, body = {} }
+    return {
+        name = name, grid = grid, block = s.threads, cluster = s.cluster, shared = s.shared,
+        resident = s.resident, body = {},
+    }
 end
 
 ---@class TileWork

@@ -31,17 +31,19 @@ local LOCATE = cuda [[
     const struct {
         u32 job, row, column;
     } place = {blockIdx.x / tiles_n % D, blockIdx.x / tiles_n / D * tile_m, blockIdx.x % tiles_n * tile_n};
-    const u32 own_planes = first_plane[place.job], planes = first_plane[place.job + 1] - own_planes, tiles = planes * tiles_k;
+    const u32 own_planes = first_plane[place.job], planes = first_plane[place.job + 1] - own_planes;
+    const u32 tiles = planes * tiles_k;
     auto image_of = [&](u32 tile) {
-        const u64 matrix = paths[own_planes + tile % planes];
-        return (const char*)${images} + ((matrix * tiles_n + place.column / tile_n) * tiles_k + tile / planes) * b_bytes;
+        const u64 column_tile = u64(paths[own_planes + tile % planes]) * tiles_n + place.column / tile_n;
+        return (const char*)${images} + (column_tile * tiles_k + tile / planes) * b_bytes;
     };
 
     auto fill_a = [&](char* to, u32 tile, bool wanted) {
         constexpr u32 width = ${piece} / sizeof(dtype);
         using Some = Vector<dtype, width>;
         if (!wanted || Loader::first_row() >= tile_m) return;
-        const u32 plane = own_planes + tile % planes, k = tile / planes * tile_k + Loader::column_byte() / sizeof(dtype);
+        const u32 plane = own_planes + tile % planes;
+        const u32 k = tile / planes * tile_k + Loader::column_byte() / sizeof(dtype);
         auto read = [&](const dtype* from, i64 row_stride, u32 pass) {
             const i64 row = min(i64(place.row) + Loader::first_row() + pass * Loader::per_pass, rows - 1);
             return load<Some>(from + row * row_stride + min(k, depth - width));
@@ -115,7 +117,9 @@ local function derive(r, spec, c)
     local tile_m, tile_n = engines.shape(c.form_tile, spec.target.columns, 32)
     if not tile_m then return nil, "form_tile is far wider than the output" end
     local terms = longest_sum(r, spec)
-    if c.engine == "wgmma" and form_wgmma.serves(r, terms) then return form_wgmma.derive(r, spec, tile_m, tile_n, c.cluster) end
+    if c.engine == "wgmma" and form_wgmma.serves(r, terms) then
+        return form_wgmma.derive(r, spec, tile_m, tile_n, c.cluster)
+    end
     if c.engine == "wgmma" and not r.knobs.tile and not r.knobs.grad_tile then
         return nil, "wgmma forms only short sums of up to 8 blades"
     end

@@ -1,9 +1,8 @@
 -- The linear map: a matrix for each grade, and a bias.
 local mix = require "clifford.mix"
 local outer = require "clifford.outer"
+local recipe = require "clifford.recipe"
 local rows = require "clifford.rows"
-
-local SUM_BIAS = "for (u32 k = 0; k < %d; k++) totals[n][0] += grad[k];"
 
 local graded = {}
 
@@ -17,6 +16,17 @@ end
 
 local function biased_blades(r) return r.p.bias_blades == "all" and #r.algebra.blades or 1 end
 
+---How a RowProgram sums the gradient of the bias, if the call has that.
+---@param r Recipe
+---@param prefix string
+---@param grad string what holds the blades of grad_output, for column n
+---@return {totals: Totals, code: string, blades: integer}?
+function graded.bias_gradient(r, prefix, grad)
+    local into, blades = "grad_" .. prefix .. "bias", biased_blades(r)
+    local code = ("for (u32 k = 0; k < %d; k++) %s_totals[n][0] += %s[k];"):format(blades, into, grad)
+    return r.p.has[into] and { totals = { into = into, count = 1 }, code = code, blades = blades } or nil
+end
+
 ---@param r Recipe
 ---@param prefix string of the names of the tensors weight and bias
 ---@param v {x: View, output: View}
@@ -27,23 +37,29 @@ function graded.forward(r, prefix, v)
     })
 end
 
----Also writes the gradients of weight and bias, if the call has them.
+---Writes the gradient of the bias, if the call has that.
+---@param r Recipe
+---@param prefix string
+---@param grad_output View
+function graded.bias_backward(r, prefix, grad_output)
+    local bias = graded.bias_gradient(r, prefix, "grad")
+    if not bias then return end
+    rows.add(r, {
+        name = "clifford_" .. bias.totals.into,
+        tiles = { { name = "grad", from = recipe.first_planes(grad_output, bias.blades) } },
+        registers = { each = 2, fixed = 32 },
+        instructions = 2 * bias.blades,
+        apply = bias.code,
+        totals = { bias.totals },
+    })
+end
+
+---Also writes the gradient of the weight, if the call has that.
 ---@param r Recipe
 ---@param prefix string
 ---@param v {x: View, grad_output: View, grad_x: View?, accumulates: boolean?} whether grad_x holds a part already
 function graded.backward(r, prefix, v)
-    local links, grad_weight, grad_bias = links_of(r.algebra), "grad_" .. prefix .. "weight", "grad_" .. prefix .. "bias"
-    if r.p.has[grad_bias] then
-        local biased = setmetatable({ planes = biased_blades(r) }, { __index = v.grad_output })
-        rows.add(r, {
-            name = "clifford_" .. grad_bias,
-            tiles = { { name = "grad", from = biased } },
-            registers = { each = 2, fixed = 32 },
-            instructions = 2 * biased.planes,
-            apply = SUM_BIAS:format(biased.planes),
-            totals = { count = 1, into = grad_bias },
-        })
-    end
+    local links, grad_weight = links_of(r.algebra), "grad_" .. prefix .. "weight"
     if v.grad_x then
         mix.backward(r, {
             name = "clifford_linear_backward", links = links, weight = prefix .. "weight", from = v.grad_output,

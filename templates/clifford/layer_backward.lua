@@ -27,14 +27,18 @@ end)
 
 local function add_pass(r)
     local p, v = r.p, r:tensors { "x", "grad_output", "grad_x" }
-    local through_linear = v.grad_x or p.has.grad_linear_weight or p.has.grad_linear_bias
+    local through_linear = v.grad_x or p.has.grad_linear_weight or p.fc and p.has.grad_linear_bias
 
     -- One buffer holds linear(x), unless that was saved, and then its gradient.
     local scratch = r:scratch("linear_x", p.dtype, v.x.planes, p.F)
     v.y, v.grad_y = r:tensor "hidden" or scratch, through_linear and scratch or nil
     if not p.has.hidden then graded.forward(r, "linear_", { x = v.x, output = scratch }) end
-    local product = p.fc and connected or pointwise
-    product.backward(r, v)
+    if p.fc then
+        connected.backward(r, v)
+        graded.bias_backward(r, "linear_", scratch)
+    else
+        pointwise.backward(r, v, graded.bias_gradient(r, "linear_", "grad_ys"))
+    end
     graded.backward(r, "linear_", { x = v.x, grad_output = scratch, grad_x = v.grad_x, accumulates = true })
 end
 

@@ -17,7 +17,9 @@ op.tensors = signature.tensors(function(t)
 end)
 
 op.space, op.plan = recipe.op({ engines.knobs, mix.knobs, outer.knobs }, function(r)
-    graded.backward(r, "", r:tensors { "x", "grad_output", "grad_x" })
+    local v = r:tensors { "x", "grad_output", "grad_x" }
+    graded.bias_backward(r, "", v.grad_output)
+    graded.backward(r, "", v)
 end)
 
 function op.reference(plan, p) reference(plan):linear_backward("", "grad_output", "0", p.Fo) end

@@ -88,8 +88,8 @@ local WGMMA = cuda [[
             const u32 plane = source_planes[place.job];
             #pragma unroll 1
             for (u32 tile = 0; tile < tiles_k; tile++) feed.produce([&](u32 stage, Barrier& full) {
-                Alone().box(0, full, a_tile + stage, source_map, plane, place.row, tile * tile_k);
-                Sharers<cluster, 1>().bytes(full, b_tile + stage, images + u64(tile) * b_bytes, b_bytes);
+                Sharers<1>().box(0, full, a_tile + stage, source_map, plane, place.row, tile * tile_k);
+                Sharers<cluster>().bytes(full, b_tile + stage, images + u64(tile) * b_bytes, b_bytes);
             });
         }
         return feed.finish();
@@ -102,30 +102,33 @@ local WGMMA = cuda [[
         ${corner}
         ${sums}<128, ${run}> sums;
         ${seed}
-        ${next_target}
         #pragma unroll 1
         for (u32 tile = 0; tile < tiles_k; tile++) {
             ${prefetch}
-            feed.consume([&](u32 stage) { sums.multiply(a_tile + stage + warp / 4 * 64 * 128, b_tile + stage); });
+            const u32 stage = feed.acquire();
+            sums.multiply(a_tile + stage + warp / 4 * 64 * 128, b_tile + stage);
+            feed.release();
         }
         ${write}
     }
 ]]
 
-local NEXT_TARGET = cuda [[
-    // Every block would wait for memory at once if what it adds to were not in L2 by the start of a tile. So each
-    // thread asks for its lines of the next one in its own turn.
-    constexpr u32 line = 128 / sizeof *target;
-    const Place next = place_of(min(work + gridDim.x, all_work - 1));
-    const u32 next_row = min(next.row + threadIdx.x / 2, u32(rows) - 1), next_column = next.column + threadIdx.x % 2 * line;
-    const auto* const next_target = target + next.job * target_stride0 + next_row * target_stride1 + next_column;
+-- To seed the sums would hold up every block at once, so with f32 the adding is left to L2.
+local ADD = cuda [[
+    sums.each_run([](u32 row) { return row; }, sums_column, [&](int row, u32 column, auto& values) {
+        if (row < rows_left && column < columns)
+            add_global(corner + row * target_stride1 + column, bit_cast<Vector<f32, 4>>(values));
+    });
 ]]
 
 local PREFETCH = cuda [[
-    if (tile == threadIdx.x * u64(tiles_k) / consumers) {
+    // Each thread asks for its part of what the sums are added to, in its own turn.
+    if (tile == threadIdx.x * u64(tiles_k) / consumers && int(threadIdx.x % 32 / 2) < rows_left) {
         #pragma unroll
-        for (u32 column = 0; column < tile_n; column += 2 * line)
-            if (next_column + column < columns) prefetch(next_target + column);
+        for (u32 n = 0; n < tile_n; n += 64) {
+            const u32 column = sums_column + n + threadIdx.x % 2 * 32;
+            if (column < columns) prefetch(corner + threadIdx.x % 32 / 2 * target_stride1 + column);
+        }
     }
 ]]
 
@@ -147,18 +150,17 @@ local function derive(r, spec, c)
     if against then return nil, against end
     if tile_m < warpgroup.ROWS then return nil, "wgmma takes 64 rows at a time" end
     if spec.from.columns > block.LONGEST_SUM then return nil, "so long a sum is for mma" end
-    local cluster, why_not = engines.pairing(r, c)
-    if not cluster then return nil, why_not end
     local s, why = engines.wgmma(r, {
         groups = tile_m // warpgroup.ROWS, registers = engines.group_registers(tile_n), loader_registers = 32,
         stage_bytes = (tile_m + tile_n) * 128,
     })
-    if s then s.tile_m, s.tile_n, s.warp_n, s.cluster = tile_m, tile_n, tile_n, cluster end
+    if s then s.tile_m, s.tile_n, s.warp_n, s.cluster = tile_m, tile_n, tile_n, c.cluster end
     return s, why
 end
 
 local function count_tiles(spec, s)
-    return #spec.links * expr.round_up(expr.ceil_div(spec.to.rows, s.tile_m), s.cluster) * expr.ceil_div(spec.to.columns, s.tile_n)
+    local down = expr.round_up(expr.ceil_div(spec.to.rows, s.tile_m), s.cluster)
+    return #spec.links * down * expr.ceil_div(spec.to.columns, s.tile_n)
 end
 
 local function launch(plan, r, spec, s, opens, turned)
@@ -170,7 +172,8 @@ local function launch(plan, r, spec, s, opens, turned)
         sources = arithmetic.listed(spec.links, function(link) return turned and link.output or link.input end),
         matrices = arithmetic.listed(spec.links, function(link) return link.matrix end),
     }
-    local fetch = spec.accumulates and FETCH_TARGET:format(to.align // to.size)
+    local adds = spec.accumulates and s.engine == "wgmma" and to.dtype == "f32" and to.align == 16
+    local fetch = spec.accumulates and not adds and FETCH_TARGET:format(to.align // to.size)
         or spec.bias and FETCH_BIAS:format(spec.bias.planes, spec.bias.of)
     holes.seed = fetch and SEED { fetch = fetch } or {}
     recipe.pass_view(scope, "target", to)
@@ -185,7 +188,7 @@ local function launch(plan, r, spec, s, opens, turned)
         if opens then warpgroup.include(plan, r.unit, "along", s.tile_n, holes.sums) end
         plan:include(require "lib.gemm.feed")
         recipe.pass_map(scope, "source", from, { planes = 1, rows = s.tile_m, row_bytes = s.row_bytes })
-        holes.next_target, holes.prefetch = spec.accumulates and NEXT_TARGET or {}, spec.accumulates and PREFETCH or {}
+        holes.prefetch, holes.write = adds and PREFETCH or {}, adds and ADD or holes.write
         kernel.grid = expr.min(kernel.grid, plan.p.target.multiprocessors * s.resident // s.cluster * s.cluster)
         kernel.body = WGMMA(holes)
     end

@@ -8,9 +8,9 @@ local stage_weights = require "clifford.weights"
 local warp = require "lib.gemm.warp"
 
 local KERNEL = cuda [[
-    constexpr u32 tile_m = ${s.tile_m}, tile_n = ${s.tile_n}, row_bytes = ${s.row_bytes}, tile_k = row_bytes / sizeof(dtype);
+    constexpr u32 tile_m = ${s.tile_m}, tile_n = ${s.tile_n}, row_bytes = ${s.row_bytes};
     constexpr u32 threads = ${s.threads}, stages = ${s.stages}, warp_m = ${s.warp_m}, warp_n = ${s.warp_n};
-    constexpr u32 depth = ${depth}, columns = ${columns};
+    constexpr u32 depth = ${depth}, columns = ${columns}, tile_k = row_bytes / sizeof(dtype);
     constexpr u32 a_bytes = tile_m * row_bytes, b_bytes = tile_n * row_bytes;
     using Loader = TileLoader<tile_m, row_bytes, threads, ${piece}>;
     using Sums = ${sums}<warp_m, warp_n, row_bytes, ${run}>;
@@ -21,7 +21,8 @@ local KERNEL = cuda [[
 
     ${locate}
 
-    const u32 warp_row = threadIdx.x / 32 / (tile_n / warp_n) * warp_m, warp_column = threadIdx.x / 32 % (tile_n / warp_n) * warp_n;
+    const u32 warp_row = threadIdx.x / 32 / (tile_n / warp_n) * warp_m;
+    const u32 warp_column = threadIdx.x / 32 % (tile_n / warp_n) * warp_n;
     auto multiply = [&](Sums& into, u32 first, u32 count) {
         const char *const a = a_tile + warp_row * row_bytes, *const b = b_tile + warp_column * row_bytes;
         pipeline<stages, a_bytes + b_bytes>(into, a, b, count, [&](u32 stage, u32 tile) {

@@ -44,8 +44,10 @@ local DIFFERENTIATE = cuda [[
     Squares squares;
     squares.measure(values);
     #pragma unroll
-    for (u32 k = 0; k < D; k++)
-        grad.set(k, scales[grade_of(k)] * (grad[k] - squares.slope(k, values[k], sums[grade_of(k)] * (1.0f / columns))));
+    for (u32 k = 0; k < D; k++) {
+        const f32 pull = sums[grade_of(k)] * (1.0f / columns);
+        grad.set(k, scales[grade_of(k)] * (grad[k] - squares.slope(k, values[k], pull)));
+    }
 ]]
 
 local norm = {}

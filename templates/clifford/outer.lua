@@ -41,16 +41,17 @@ local KERNEL = cuda [[
     auto each_matrix = [&](auto fresh, u32 sums_row, u32 sums_column, auto multiply) {
         #pragma unroll 1
         for (u32 matrix = 0; matrix < ${matrices}; matrix++) {
-            const u32 from = max(begin, first_link[matrix] * link_tiles), to = min(end, first_link[matrix + 1] * link_tiles);
+            const u32 from = max(begin, first_link[matrix] * link_tiles);
+            const u32 to = min(end, first_link[matrix + 1] * link_tiles);
             if (from >= to) continue;
             f32* const part = ${parts} + (u64(worker + matrix) * height + sums_row) * width;
             auto sums = fresh();
-            if (resumes) seed_runs(sums, sums_column, [&](u32 row, u32 column, auto& values) {
-                if (sums_row + row < height) load_run<${part_width}>(part + row * width, column, width, values);
-            });
+            ${seed}
             multiply(sums, from, to - from);
             sums.each_run([](u32 row) { return row; }, sums_column, [&](u32 row, u32 column, auto& values) {
-                if (sums_row + row < height) write_run<${part_width}>(part + row * width, column, width, values);
+                if (sums_row + row >= height) return;
+                ${add}
+                write_run<${part_width}>(part + row * width, column, width, values);
             });
         }
     };
@@ -59,11 +60,23 @@ local KERNEL = cuda [[
     ${main_loop}
 ]]
 
+-- A later pass adds to the parts of the one before: by starting from them, or from sm_90 without waiting for them.
+local SEED = cuda [[
+    if (resumes) seed_runs(sums, sums_column, [&](u32 row, u32 column, auto& values) {
+        if (sums_row + row < height) load_run<${part_width}>(part + row * width, column, width, values);
+    });
+]]
+
+local ADD = cuda [[
+    if (resumes && column < width) return add_global(part + row * width + column, bit_cast<Vector<f32, 2>>(values));
+]]
+
 local MMA = cuda [[
     constexpr u32 warp_m = ${s.warp_m}, warp_n = ${s.warp_n};
     using InputLoader = TileLoader<tile_k, Left::row_bytes, ${s.threads}, ${input_piece}>;
     using GradLoader = TileLoader<tile_k, Right::row_bytes, ${s.threads}, ${grad_piece}>;
-    const u32 warp_row = threadIdx.x / 32 / (tile_n / warp_n) * warp_m, warp_column = threadIdx.x / 32 % (tile_n / warp_n) * warp_n;
+    const u32 warp_row = threadIdx.x / 32 / (tile_n / warp_n) * warp_m;
+    const u32 warp_column = threadIdx.x / 32 % (tile_n / warp_n) * warp_n;
     await_previous();
 
     auto fresh = [&] { return ${sums}<warp_m, warp_n, Left, Right>(warp_row, warp_column); };
@@ -98,17 +111,19 @@ local WGMMA = cuda [[
         ${s.give}
         ${turn}
         if (threadIdx.x != consumers) return;
-        const Sharers<${s.same_rows}, 1> same_rows;
-        const Sharers<${s.same_columns}, 1> same_columns;
+        const Sharers<${s.same_rows}> same_rows;
+        const Sharers<${s.same_columns}> same_columns;
         #pragma unroll 1
         for (u32 tile = begin; tile < end; tile++) {
             const u32 link = tile / link_tiles, row = tile % link_tiles * tile_k, a = inputs[link], b = outputs[link];
             feed.produce([&](u32 stage, Barrier& full) {
                 char *const left = a_tile + stage, *const right = b_tile + stage;
                 for (u32 n = 0; n < Left::count; n++)
-                    same_rows.box(n, full, left + n * Left::panel_bytes, input_map, a, row, block_row + n * panel_columns);
+                    same_rows.box(n, full, left + n * Left::panel_bytes, input_map, a, row,
+                                  block_row + n * panel_columns);
                 for (u32 n = 0; n < Right::count; n++)
-                    same_columns.box(n, full, right + n * Right::panel_bytes, grad_map, b, row, block_column + n * panel_columns);
+                    same_columns.box(n, full, right + n * Right::panel_bytes, grad_map, b, row,
+                                     block_column + n * panel_columns);
             });
         }
         return feed.finish();
@@ -117,10 +132,12 @@ local WGMMA = cuda [[
     ${s.take}
     each_matrix([] { return Sums(); }, block_row + 16 * warp, block_column, [&](Sums& sums, u32, u32 count) {
         #pragma unroll 1
-        for (u32 tile = 0; tile < count; tile++) feed.consume([&](u32 stage) {
+        for (u32 tile = 0; tile < count; tile++) {
             if (turners) turned[feed.stage].wait(feed.lap);
+            const u32 stage = feed.acquire();
             sums.multiply(a_tile + stage + warp / 4 * 64 / panel_columns * Left::panel_bytes, b_tile + stage);
-        });
+            feed.release();
+        }
     });
 ]]
 
@@ -159,24 +176,29 @@ local function derive_wgmma(r, spec, c, tile_m, tile_n)
     local against = engines.against_wgmma(r, { spec.input, spec.grad_output })
     if against then return nil, against end
     if tile_m < 64 or tile_n < 64 then return nil, "wgmma takes 64 features at a time" end
-    local cluster, why_not = engines.pairing(r, c)
-    if not cluster then return nil, why_not end
     local s, why = engines.wgmma(r, {
         groups = tile_m // warpgroup.ROWS, registers = engines.group_registers(tile_n),
         loader_registers = 64, stage_bytes = (tile_m + tile_n) * 128,
     })
-    if s then s.tile_m, s.tile_n, s.cluster = tile_m, tile_n, cluster end
+    if s then s.tile_m, s.tile_n, s.cluster = tile_m, tile_n, c.cluster end
     return s, why
 end
 
 local function derive(r, spec, c)
     local height, width, narrowest = spec.input.columns, spec.grad_output.columns, c.engine == "mma" and 32 or 64
     local tile_m, tile_n = engines.shape(c.grad_tile, width, narrowest)
-    if not tile_m or tile_m > narrowest and tile_m >= 2 * height then return nil, "grad_tile is far larger than a matrix" end
+    if not tile_m or tile_m > narrowest and tile_m >= 2 * height then
+        return nil, "grad_tile is far larger than a matrix"
+    end
     local s, why
-    if c.engine == "mma" then s, why = engines.mma(r, tile_m, tile_n) else s, why = derive_wgmma(r, spec, c, tile_m, tile_n) end
+    if c.engine == "mma" then
+        s, why = engines.mma(r, tile_m, tile_n)
+    else
+        s, why = derive_wgmma(r, spec, c, tile_m, tile_n)
+    end
     if not s then return nil, why end
-    s.tile_k, s.tiles_m, s.tiles_n = s.row_bytes // spec.input.size, expr.ceil_div(height, tile_m), expr.ceil_div(width, tile_n)
+    s.tile_k = s.row_bytes // spec.input.size
+    s.tiles_m, s.tiles_n = expr.ceil_div(height, tile_m), expr.ceil_div(width, tile_n)
 
     -- A pair of blocks shares its larger operand, where the tiles come in such pairs.
     local by_rows = s.tiles_n % 2 == 0 and (tile_m >= tile_n or s.tiles_m % 2 == 1)
@@ -224,6 +246,7 @@ local function main_loop(scope, r, spec, holes, opens)
             recipe.pass_view(scope, name, view)
             holes[name .. "_piece"] = view.align
         end
+        holes.seed, holes.add = SEED(holes), {}
         return MMA(holes)
     end
     if opens then warpgroup.include(scope, r.unit, "across", s.tile_n, holes.sums) end
@@ -232,6 +255,7 @@ local function main_loop(scope, r, spec, holes, opens)
         recipe.pass_map(scope, name, view, { planes = 1, rows = s.tile_k, row_bytes = 128 })
     end
     holes.turners, holes.turn = r.unit == "tf32" and 3 or 0, r.unit == "tf32" and TURN or {}
+    holes.seed, holes.add = {}, ADD
     return WGMMA(holes)
 end
 
@@ -270,7 +294,8 @@ function outer.add(r, spec)
             local turned = s.engine == "wgmma" and r.unit == "tf32" and s.tile_n / 4 or 0
             return engines.cycles(r, s, {
                 tiles = workers * s.tiles_mn --[[@as integer]], products = s.tile_m * s.tile_n * depth,
-                bytes = (s.tile_m / s.same_rows + s.tile_n / s.same_columns + turned) * depth * spec.input.size, stored = 16 * s.tile_m * s.tile_n,
+                bytes = (s.tile_m / s.same_rows + s.tile_n / s.same_columns + turned) * depth * spec.input.size,
+                stored = 16 * s.tile_m * s.tile_n,
             })
         end,
         launch = function(plan, s) launch(plan, r, spec, s, pass) end,

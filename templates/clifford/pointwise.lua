@@ -11,7 +11,8 @@ local START = cuda [[
         const i64 feature = min(first_column + Rows::column(n), columns - 1);
         #pragma unroll
         for (u32 path = 0; path < P; path += ${width}) {
-            const auto some = has_weight ? load<Vector<dtype, ${width}>>(weight + feature * P + path) : Vector<dtype, ${width}>{};
+            using Some = Vector<dtype, ${width}>;
+            const Some some = has_weight ? load<Some>(weight + feature * P + path) : Some{};
             #pragma unroll
             for (u32 i = 0; i < ${width}; i++) weights[n][path + i] = has_weight ? f32(some[i]) : 1;
         }
@@ -35,7 +36,9 @@ local READ = cuda [[
 local MULTIPLY = cuda [[
     ${read}
     gates[n].open(xs[0], ys[0]);
-    each_blade(xs, ys, [&](u32 k, u32 first, auto& planes) { products[n][k] = gates[n].value() * weigh(n, first, planes); });
+    each_blade(xs, ys, [&](u32 k, u32 first, auto& planes) {
+        products[n][k] = gates[n].value() * weigh(n, first, planes);
+    });
 ]]
 
 local MEASURE = cuda [[
@@ -92,6 +95,8 @@ local DIFFERENTIATE = cuda [[
     ${write}
 ]]
 
+local ADD_TO_WEIGHT = "grad_weight_totals[n][path_of(first + i)] += grad_product * planes[i];"
+
 local GATE_INSTRUCTIONS = 100
 
 local function start(p)
@@ -125,9 +130,12 @@ end
 ---Also writes the tensor grad_weight, if the call has it.
 ---@param r Recipe
 ---@param v {x: View, y: View, grad_output: View, grad_x: View?, grad_y: View?} grad_y may be y
-function pointwise.backward(r, v)
+---@param rider {totals: Totals, code: string}? sums something of `grad_ys` on the way
+function pointwise.backward(r, v, rider)
     local p, blades, paths = r.p, #r.algebra.blades, #r.algebra.paths
-    local kept = (p.has.weight and paths or 0) + (p.has.grad_weight and paths or 0)
+    local kept = (p.has.weight and paths or 0) + (p.has.grad_weight and paths or 0) + (rider and 1 or 0)
+    local totals = { p.has.grad_weight and { into = "grad_weight", count = paths } or nil }
+    totals[#totals + 1] = rider and rider.totals
     rows.add(r, {
         name = "clifford_product_backward",
         tuned = true,
@@ -146,10 +154,13 @@ function pointwise.backward(r, v)
             read = READ,
             open = p.normalize and {} or "gates[n].open(xs[0], ys[0]);",
             through_norm = p.normalize and THROUGH_NORM or {},
-            add_to_weight = p.has.grad_weight and "totals[n][path_of(first + i)] += grad_product * planes[i];" or {},
-            write = { v.grad_x and "x.write(grad_xs);" or {}, v.grad_y and "y.write(grad_ys);" or {} },
+            add_to_weight = p.has.grad_weight and ADD_TO_WEIGHT or {},
+            write = {
+                v.grad_x and "x.write(grad_xs);" or {}, v.grad_y and "y.write(grad_ys);" or {},
+                rider and rider.code or {},
+            },
         },
-        totals = p.has.grad_weight and { count = paths, into = "grad_weight" } or nil,
+        totals = totals,
     })
 end
 

@@ -116,6 +116,11 @@ end
 
 local recipe = {}
 
+---@param view View
+---@param count integer
+---@return View
+function recipe.first_planes(view, count) return setmetatable({ planes = count }, { __index = view }) end
+
 ---Passes a view to the kernels of a scope, as NAME, NAME_stride0 and NAME_stride1.
 ---@param scope Plan
 ---@param name string
@@ -134,7 +139,8 @@ end
 function recipe.pass_map(scope, name, view, box)
     scope:pointer(name, view.of, view.offset)
     scope:tensor_map(name .. "_map", {
-        of = name, shape = { view.planes, view.rows, view.columns }, strides = { view.plane_stride, view.row_stride, 1 },
+        of = name, shape = { view.planes, view.rows, view.columns },
+        strides = { view.plane_stride, view.row_stride, 1 },
         box = { box.planes, box.rows, box.row_bytes // view.size }, swizzle = box.row_bytes,
     })
 end
@@ -159,7 +165,9 @@ function recipe.op(knobs, write)
     local space = { version = 1, knobs = {} }
     for _, group in ipairs(knobs) do
         for _, knob in ipairs(group) do
-            local function is_read(c, p) return recipe_for(p).knobs[knob[1]] and (not knob.when or knob.when(c, p)) or false end
+            local function is_read(c, p)
+                return recipe_for(p).knobs[knob[1]] ~= nil and (not knob.when or knob.when(c, p))
+            end
             table.insert(space.knobs, { knob[1], knob[2], doc = knob.doc, when = is_read })
         end
     end

@@ -132,13 +132,13 @@ local GRAD_FACTORS = cuda [[
 ]]
 
 local GRAD_WEIGHT = cuda [[
-    ${same_feature}
     f64 sum = 0;
     for (int i = 0; i < D; i++)
         for (int j = 0; j < D; j++) {
             const Term term(i, j);
             for (i64 b = 0; b < B && term.sign && term.path == path; b++)
-                sum += term.sign * gates(0, b, f) * f64(x(i, b, f)) * f64(${y}(j, b, f)) * exact(term.k, b, o);
+                sum += term.sign * gates(0, b, f) * f64(x(i, b, f)) * f64(${y}(j, b, f)) *
+                       exact(term.k, b, ${first_o} + o);
         }
     grad_weight(${place}) = dtype(sum);
 ]]
@@ -159,7 +159,8 @@ Reference.__index = Reference
 ---@param columns integer
 function Reference:buffer(name, planes, columns)
     self.plan:buffer(name .. "_buffer", "f64", planes * self.p.B * columns)
-    table.insert(self.views, { name, ("const View<f64, 3> %s{%s_buffer, {B * %d, %d, 1}};"):format(name, name, columns, columns) })
+    local view = ("const View<f64, 3> %s{%s_buffer, {B * %d, %d, 1}};"):format(name, name, columns, columns)
+    table.insert(self.views, { name, view })
 end
 
 ---@param name string
@@ -177,7 +178,9 @@ function Reference:loop(name, over, body)
 end
 
 local function linear_holes(p, prefix, columns)
-    return { weight = prefix .. "weight", bias = prefix .. "bias", all_biased = p.bias_blades == "all", columns = columns }
+    return {
+        weight = prefix .. "weight", bias = prefix .. "bias", all_biased = p.bias_blades == "all", columns = columns,
+    }
 end
 
 ---@param prefix string of the names of the tensors weight and bias
@@ -220,8 +223,9 @@ local function product_holes(p, y, connected)
         y = y, gate = p.gate, columns = connected and p.Fo or p.F,
         first_f = connected and 0 or "o", end_f = connected and "F" or "o + 1",
         first_o = connected and 0 or "f", end_o = connected and "Fo" or "f + 1",
-        weight_of_term = connected and "f64(weight(term.path, f, o))" or p.has.weight and "f64(weight(f, term.path))" or 1,
-        same_feature = connected and {} or "const i64 o = f;", place = connected and "path, f, o" or "f, path",
+        weight_of_term = connected and "f64(weight(term.path, f, o))"
+            or p.has.weight and "f64(weight(f, term.path))" or 1,
+        place = connected and "path, f, o" or "f, path",
     }
 end
 
@@ -265,7 +269,8 @@ function Reference:product_backward(y, connected, keep)
     holes.keep = keep or KEEP_GRADIENTS
     self:loop("grad_factors", { "b", "B", "f", "F" }, GRAD_FACTORS(holes))
     if self.p.has.grad_weight then
-        self:loop("grad_weight", { "path", self.paths, "f", "F", connected and "o" or nil, connected and "Fo" or nil }, GRAD_WEIGHT(holes))
+        local over = { "path", self.paths, "f", "F", "o", connected and "Fo" or 1 }
+        self:loop("grad_weight", over, GRAD_WEIGHT(holes))
     end
 end
 

@@ -14,6 +14,10 @@ local sum_parts = require "lib.sum_parts"
 ---@field from View? what fills it
 ---@field to View? where it goes afterwards
 
+---@class Totals A program adds to `INTO_totals[n][count]`, whose sums over all rows are a tensor.
+---@field into string that tensor, of [columns, count]
+---@field count integer
+
 ---@class RowProgram Its `measure` and `apply` run for each of a thread's columns, `n`. The others run once.
 ---@field name string
 ---@field tiles RowTile[] of the same rows and columns
@@ -26,7 +30,7 @@ local sum_parts = require "lib.sum_parts"
 ---@field measure Text? adds to `sums`
 ---@field conclude Text? once `sums` are the totals of row `own_row`
 ---@field apply Text
----@field totals {count: integer, into: string}? it adds to `totals[n][count]`, whose sums over all rows are that tensor
+---@field totals Totals[]?
 ---@field tuned boolean? it reads the knobs; otherwise the estimate decides
 
 local KERNEL = cuda [[
@@ -88,7 +92,8 @@ local MEASURE = cuda [[
 local PUBLISH = cuda [[
     #pragma unroll
     for (u32 i = 0; i < statistics; i++)
-        if (own_row < rows && Rows::column(0) == 0) ${slice_sums}[(own_row * slices + slice) * statistics + i] = sums[i];
+        if (own_row < rows && Rows::column(0) == 0)
+            ${slice_sums}[(own_row * slices + slice) * statistics + i] = sums[i];
 ]]
 
 local GATHER = cuda [[
@@ -101,6 +106,10 @@ local GATHER = cuda [[
     }
 ]]
 
+local OPEN_EXCHANGE = cuda [[
+    Exchange<slices, ${program.statistics}> exchange(shared_memory() + ${s.exchange_offset});
+]]
+
 local APPLY = cuda [[
     if (own_row < rows) {
         ${conclude}
@@ -109,14 +118,15 @@ local APPLY = cuda [[
 ]]
 
 local LEAVE_TOTALS = cuda [[
-    f32* const part = ${parts} + (first_row + Rows::row()) * ${count} * columns + first_column;
     #pragma unroll
     for (u32 n = 0; n < per_thread; n++) {
-        if (first_column + Rows::column(n) >= columns) continue;
+        const u32 column = first_column + Rows::column(n);
+        if (column >= columns) continue;
+        f32* const part = ${into}_parts + (first_row + Rows::row()) * ${count} * columns + column;
         #pragma unroll
-        for (u32 i = 0; i < ${count} && resumes; i++) totals[n][i] += part[i * columns + Rows::column(n)];
+        for (u32 i = 0; i < ${count} && resumes; i++) ${into}_totals[n][i] += part[i * columns];
         #pragma unroll
-        for (u32 i = 0; i < ${count}; i++) part[i * columns + Rows::column(n)] = totals[n][i];
+        for (u32 i = 0; i < ${count}; i++) part[i * columns] = ${into}_totals[n][i];
     }
 ]]
 
@@ -143,7 +153,8 @@ local function derive(target, program, c)
     for _, tile in ipairs(program.tiles) do
         s.stage_bytes = s.stage_bytes + held(tile).planes * c.threads * c.per_thread * held(tile).size
         for _, view in ipairs { held(tile), tile.from and tile.to } do
-            s.piece, s.column_bytes = math.min(s.piece, view.align // view.size), s.column_bytes + view.planes * view.size
+            s.piece = math.min(s.piece, view.align // view.size)
+            s.column_bytes = s.column_bytes + view.planes * view.size
         end
         s.read_bytes = s.read_bytes + (tile.from and tile.from.planes * tile.from.size or 0)
     end
@@ -161,18 +172,22 @@ local function derive(target, program, c)
     return fits and s or nil, why
 end
 
+---Cycles, which decide the default config and the order of the search, and nothing else. The constants come from a
+---fit to timings on an H100.
 local function cycles(target, program, s, row_count)
-    local twice = s.twice
-    local bytes = s.column_bytes + (twice and s.read_bytes or 0)
-    local warps, taken = s.resident * s.threads // 32, s.threads * s.per_thread
-    local memory = bytes * target.hertz * target.multiprocessors / (0.9 * target.bytes_per_second)
-    local issue = (program.instructions + (60 + 25 * (program.statistics or 0)) / s.per_thread) / 128 * (1 + 4 / warps)
-    local alone = (2000 + 500 * (s.cluster - 1) ^ 0.5 + s.resident * taken * issue) / (s.resident * taken) / (s.stages > 1 and s.stages - 0.5 or 1)
+    local taken, warps = s.threads * s.per_thread, s.resident * s.threads // 32
     local filled = s.columns / (s.slices * s.lanes * s.per_thread)
-    local column = block.overlapped(memory * filled, issue, s.stages * s.resident > 1 and alone or alone + memory / 2)
-    local turns = expr.ceil_div(row_count, s.height) * s.slices / target.multiprocessors
-    local startup = (program.registers.each + s.stages) * math.min(turns + 0.5, s.resident) * taken / 8
-    return (turns + 0.5) * taken * column + startup + (twice and 4000 or 0)
+
+    -- One column keeps memory and the schedulers busy for so long. Short runs of memory are slower.
+    local bytes = (s.column_bytes + (s.twice and s.read_bytes or 0)) * filled * (1 + 4 / taken + s.threads / 25000)
+    local memory = bytes * target.hertz * target.multiprocessors / (0.9 * target.bytes_per_second)
+    local issue = (program.instructions + 500 / s.per_thread) / 128 * (0.38 + 5.2 / warps)
+    local waits = (160 * math.log(s.cluster, 2) / taken + (s.stages == 1 and 0.38 * memory or 0)) / s.resident
+    local column = block.overlapped(memory, issue + waits) * (s.cluster > 2 and 1.06 or 1)
+
+    local turns = expr.ceil_div(row_count, s.height) * s.slices / target.multiprocessors + 0.5
+    local startup = (program.registers.each + s.stages) * math.min(turns, s.resident) * taken / 8
+    return turns * taken * column + startup + (s.twice and 4000 or 0)
 end
 
 ---The config that the estimate favours for a large batch. The source must not depend on the actual one.
@@ -202,27 +217,16 @@ local function tile_code(scope, program, s)
         columns[i] = ("const Rows::Column<%s> %s(%s, n);"):format(view.dtype, tile.name, at)
         fetch[#fetch + 1] = tile.from
             and ("Rows::fetch<%d>(%s, %s);"):format(view.planes, at, window(tile.name .. "_from", tile.from))
-        drain[#drain + 1] = tile.to
-            and ("Rows::drain<%d, %s>(%s, %s);"):format(tile.to.planes, view.dtype, at, window(tile.name .. "_to", tile.to))
+        local to = tile.to and window(tile.name .. "_to", tile.to)
+        drain[#drain + 1] = to and ("Rows::drain<%d, %s>(%s, %s);"):format(view.planes, view.dtype, at, to)
         offset = offset + view.planes * s.threads * s.per_thread * view.size
     end
     return fetch, columns, drain
 end
 
-local function launch(plan, program, s, pass)
-    local scope, totals, slice_sums = plan:scope(), program.totals, program.name .. "_slices"
-    -- A cluster lies within one group of multiprocessors, so larger ones than pairs leave some of each group out.
-    local room = math.max(plan.p.target.multiprocessors * (s.cluster > 2 and 7 or 8) // 8 * s.resident // s.slices, 1)
-    local workers = expr.min(expr.ceil_div(pass.capacity, s.height), room)
+---Adds the kernel, after one that only measures if that has to be.
+local function add_kernels(scope, program, s, grid, holes)
     local fetch, columns, drain = tile_code(scope, program, s)
-    for name, view in pairs(program.views or {}) do
-        recipe.pass_view(scope, name, view)
-    end
-    scope:argument("rows", pass.rows)
-    scope:argument("resumes", pass.opens and 0 or 1)
-    plan:include(require "lib.row_block")
-    if s.cluster > 1 then plan:include(require "lib.exchange") end
-
     local function each_column(code) return EACH_COLUMN { columns = columns, code = code } end
     local function measure(gather)
         return MEASURE {
@@ -230,40 +234,54 @@ local function launch(plan, program, s, pass)
             gather = gather, exchange = s.cluster > 1 and "exchange.total(sums);" or {},
         }
     end
-    local function kernel(name, holes)
-        holes.s, holes.fetch, holes.start = s, fetch, { program.start or {}, holes.totals or {} }
-        holes.open = s.cluster > 1
-            and ("Exchange<slices, %d> exchange(shared_memory() + %d);"):format(program.statistics, s.exchange_offset) or {}
+    local function kernel(name, own)
+        own.s, own.fetch, own.open = s, fetch, s.cluster > 1 and OPEN_EXCHANGE { s = s, program = program } or {}
         scope:kernel {
-            name = name, cluster = s.cluster, grid = workers * s.slices * expr.min(pass.rows, 1), block = s.threads, shared = s.shared,
-            resident = s.resident, body = KERNEL(holes),
+            name = name, grid = grid, block = s.threads, cluster = s.cluster, shared = s.shared, resident = s.resident,
+            body = KERNEL(own),
         }
     end
 
-    local work = { APPLY { conclude = program.conclude or {}, apply = each_column(program.apply) } }
+    local slices = { slice_sums = program.name .. "_slices", lanes = s.lanes }
     if s.twice then
-        if pass.opens then plan:buffer(slice_sums, "f32", pass.capacity * s.slices * program.statistics) end
-        kernel(program.name .. "_measure", {
-            work = { measure {}, PUBLISH { slice_sums = slice_sums } }, drain = {}, finish = {},
-        })
-        table.insert(work, 1, measure(GATHER { slice_sums = slice_sums, lanes = s.lanes }))
-    elseif program.statistics then
-        table.insert(work, 1, measure {})
+        local work = { measure {}, PUBLISH(slices) }
+        kernel(program.name .. "_measure", { start = program.start or {}, work = work, drain = {}, finish = {} })
     end
-    if not totals then return kernel(program.name, { work = work, drain = drain, finish = {} }) end
+    holes.drain, holes.work = drain, {
+        program.statistics and measure(s.twice and GATHER(slices) or {}) or {},
+        APPLY { conclude = program.conclude or {}, apply = each_column(program.apply) },
+    }
+    kernel(program.name, holes)
+end
 
-    local parts = totals.into .. "_parts"
-    if pass.opens then plan:buffer(parts, "f32", workers * s.height * totals.count * s.columns) end
-    kernel(program.name, {
-        totals = ("f32 totals[per_thread][%d] = {};"):format(totals.count),
-        work = work, drain = drain, finish = LEAVE_TOTALS { parts = parts, count = totals.count },
-    })
-    if not pass.closes then return end
-    scope:argument("count", workers * s.height)
-    sum_parts(scope, {
-        parts = parts, elements = totals.count * s.columns, into = totals.into, turned = s.columns,
-        range = "const i64 first = 0;",
-    })
+local function launch(plan, program, s, pass)
+    -- A cluster lies within one group of multiprocessors, so those larger than pairs leave some of each group out.
+    local room = plan.p.target.multiprocessors * (s.cluster > 2 and 7 or 8) // 8 * s.resident
+    local workers = expr.min(expr.ceil_div(pass.capacity, s.height), math.max(room // s.slices, 1))
+    local scope, parts, holes = plan:scope(), workers * s.height, { start = { program.start or {} }, finish = {} }
+    for name, view in pairs(program.views or {}) do
+        recipe.pass_view(scope, name, view)
+    end
+    scope:argument("rows", pass.rows)
+    scope:argument("resumes", pass.opens and 0 or 1)
+    scope:argument("parts", parts)
+    plan:include(require "lib.row_block")
+    if s.cluster > 1 then plan:include(require "lib.exchange") end
+    if s.twice and pass.opens then
+        plan:buffer(program.name .. "_slices", "f32", pass.capacity * s.slices * program.statistics)
+    end
+    for _, totals in ipairs(program.totals or {}) do
+        if pass.opens then plan:buffer(totals.into .. "_parts", "f32", parts * totals.count * s.columns) end
+        table.insert(holes.start, ("f32 %s_totals[per_thread][%d] = {};"):format(totals.into, totals.count))
+        table.insert(holes.finish, LEAVE_TOTALS(totals))
+    end
+    add_kernels(scope, program, s, workers * s.slices * expr.min(pass.rows, 1), holes)
+    for _, totals in ipairs(pass.closes and program.totals or {}) do
+        sum_parts(scope, {
+            parts = totals.into .. "_parts", elements = totals.count * s.columns, into = totals.into,
+            turned = s.columns, range = "const i64 first = 0, count = parts;",
+        })
+    end
 end
 
 ---@param r Recipe

@@ -13,7 +13,7 @@ end
 
 ---@type table<string, AttributeSpec>
 local ATTRIBUTES = {
-    gate = { "gate", type = "bool", default = true, doc = "multiply each factor by the normal CDF of its scalar blade" },
+    gate = { "gate", type = "bool", default = true, doc = "scale each factor by the normal CDF of its scalar blade" },
     normalize = { "normalize", type = "bool", default = true, doc = "divide each grade of each row by its RMS" },
     bias_blades = { "bias_blades", type = "choice", values = { "scalar", "all" }, default = "scalar" },
     tf32 = {
@@ -25,6 +25,8 @@ local ATTRIBUTES = {
         default = function(_, given) return given.weight ~= nil and #given.weight.shape == 3 end,
     },
 }
+
+local function never() return false end
 
 ---Every op takes all of these, so that one string can describe a whole network. Those that it does not `use` are
 ---left out of its keys.
@@ -40,7 +42,7 @@ function signature.attributes(used)
         uses[name] = true
     end
     for name, spec in pairs(ATTRIBUTES) do
-        local idle = setmetatable({ when = function() return false end, doc = "has no effect here" }, { __index = spec })
+        local idle = setmetatable({ when = never, doc = "has no effect here" }, { __index = spec })
         list[#list + 1] = uses[name] and spec or name ~= "fc" and idle or nil
     end
     return list
@@ -48,7 +50,9 @@ end
 
 -- Where a grade has few numbers in a row, a small eps makes the norm a step function, which no check could pass.
 ---@type AttributeSpec[]
-signature.scalars = { { "eps", type = "real", default = 1e-6, min = 0, ragged = 0.5, doc = "added to each mean square" } }
+signature.scalars = {
+    { "eps", type = "real", default = 1e-6, min = 0, ragged = 0.5, doc = "added to each mean square" },
+}
 
 ---@type DimSpec[]
 signature.dims = {

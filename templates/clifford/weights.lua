@@ -7,7 +7,8 @@ local THREADS = 256
 
 local KERNEL = cuda [[
     // A thread moves one slice of one column of an image: 32 bytes, or a step of K.
-    constexpr u32 tile_n = ${spec.tile_n}, row_bytes = ${spec.row_bytes}, slices = row_bytes / 32, step = 32 / sizeof(dtype);
+    constexpr u32 tile_n = ${spec.tile_n}, row_bytes = ${spec.row_bytes};
+    constexpr u32 slices = row_bytes / 32, step = 32 / sizeof(dtype);
     constexpr i64 depth = ${spec.depth}, columns = ${spec.columns};
     const i64 item = i64(blockIdx.x) * blockDim.x + threadIdx.x, image = item / (tile_n * slices);
     const u32 slice = item % slices, own_column = item / slices % tile_n;

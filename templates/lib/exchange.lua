@@ -11,7 +11,8 @@ local EXCHANGE = cuda [[
         f32 (*mail)[blocks][count];
         u32 round = 0;
 
-        __device__ __forceinline__ Exchange(void* memory) : arrived((Barrier*)memory), mail((decltype(mail))(arrived + 2)) {
+        __device__ __forceinline__ Exchange(void* memory)
+            : arrived((Barrier*)memory), mail((decltype(mail))(arrived + 2)) {
             if (threadIdx.x < 2) arrived[threadIdx.x].init(1);
             sync_cluster();
         }
@@ -22,7 +23,8 @@ local EXCHANGE = cuda [[
             if (threadIdx.x == 0) expect_bytes(arrived[box], sizeof mail[box]);
             #pragma unroll
             for (u32 i = 0; i < count; i++)
-                if (threadIdx.x < blocks) send_word(arrived[box], &mail[box][cluster_rank()][i], bit_cast<u32>(sums[i]), threadIdx.x);
+                if (threadIdx.x < blocks)
+                    send_word(arrived[box], &mail[box][cluster_rank()][i], bit_cast<u32>(sums[i]), threadIdx.x);
             arrived[box].wait(round++ / 2 % 2);
             f32 own = 0;
             #pragma unroll

@@ -34,8 +34,8 @@ local ROW_BLOCK = cuda [[
             i64 plane_stride, row_stride, rows;
             u32 columns;
         };
-        template <class T> static __device__ __forceinline__ Window<T> window(T* corner, i64 plane_stride, i64 row_stride,
-                                                                              i64 rows, u32 columns) {
+        template <class T>
+        static __device__ Window<T> window(T* corner, i64 plane_stride, i64 row_stride, i64 rows, u32 columns) {
             return {corner, plane_stride, row_stride, rows, columns};
         }
 

@@ -34,7 +34,9 @@ return {
                              :: "r"(shared_address(&barrier)), "r"(bytes) : "memory");
             }
         ]],
-        plain = cuda [[ inline void expect_bytes(Barrier& barrier, u32 bytes) { barrier.bytes += bytes, barrier.arrive(); } ]],
+        plain = cuda [[
+            inline void expect_bytes(Barrier& barrier, u32 bytes) { barrier.bytes += bytes, barrier.arrive(); }
+        ]],
     },
     {
         names = "plain_deliver",
@@ -61,7 +63,8 @@ return {
                 return theirs;
             }
             __device__ __forceinline__ void arrive_in(Barrier& barrier, u32 rank) {
-                asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" :: "r"(address_in(&barrier, rank)) : "memory");
+                asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];"
+                             :: "r"(address_in(&barrier, rank)) : "memory");
             }
             // Starts a copy of 4 bytes from a register into a block of the cluster.
             __device__ __forceinline__ void send_word(Barrier& barrier, void* to, u32 word, u32 rank) {
@@ -83,26 +86,29 @@ return {
             // Has the copy engine bring global memory, in multiples of 16 bytes. With `multicast` it goes to each of
             // the `blocks`, a bit for each rank, and otherwise to this one.
             template <bool multicast>
-            __device__ __forceinline__ void copy_bytes(Barrier& barrier, void* to, const void* from, u32 bytes, u16 blocks) {
+            __device__ __forceinline__ void copy_bytes(Barrier& barrier, void* to, const void* from, u32 bytes,
+                                                       u16 blocks) {
                 const u32 place = shared_address(to), counter = shared_address(&barrier);
                 if constexpr (multicast)
                     asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster "
                                  "[%0], [%1], %2, [%3], %4;"
                                  :: "r"(place), "l"(from), "r"(bytes), "r"(counter), "h"(blocks) : "memory");
                 else
-                    asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
+                    asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes "
+                                 "[%0], [%1], %2, [%3];"
                                  :: "r"(place), "l"(from), "r"(bytes), "r"(counter) : "memory");
             }
             // The same for the box of a three-dimensional map that starts at [z, y, x]. What lies outside the
             // tensor comes as zeros, and counts.
             template <bool multicast>
-            __device__ __forceinline__ void copy_box(Barrier& barrier, void* to, const TensorMap& map, u32 z, u32 y, u32 x,
-                                                     u16 blocks) {
+            __device__ __forceinline__ void copy_box(Barrier& barrier, void* to, const TensorMap& map, u32 z, u32 y,
+                                                     u32 x, u16 blocks) {
                 const u32 place = shared_address(to), counter = shared_address(&barrier);
                 if constexpr (multicast)
                     asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
                                  ".multicast::cluster [%0], [%1, {%2, %3, %4}], [%5], %6;"
-                                 :: "r"(place), "l"(&map), "r"(x), "r"(y), "r"(z), "r"(counter), "h"(blocks) : "memory");
+                                 :: "r"(place), "l"(&map), "r"(x), "r"(y), "r"(z), "r"(counter), "h"(blocks)
+                                 : "memory");
                 else
                     asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes "
                                  "[%0], [%1, {%2, %3, %4}], [%5];"
@@ -110,7 +116,8 @@ return {
             }
         ]],
         plain = cuda [[
-            template <bool multicast> void copy_bytes(Barrier& barrier, void* to, const void* from, u32 bytes, u16 blocks) {
+            template <bool multicast>
+            void copy_bytes(Barrier& barrier, void* to, const void* from, u32 bytes, u16 blocks) {
                 sim::check_access("copy_bytes", from, 16);
                 sim::check_shared("copy_bytes", to, 16);
                 plain_deliver(barrier, to, bytes, multicast ? blocks : 1u << cluster_rank(),
@@ -127,8 +134,9 @@ return {
                         const u64 i = x + n % map.box[0], j = y + n / map.box[0] % map.box[1];
                         const u64 k = z + n / map.box[0] / map.box[1];
                         const u32 at = n * size ^ (map.swizzle ? n * size / 128 % (map.swizzle / 16) * 16 : 0);
+                        const u64 from = i * size + j * map.byte_strides[1] + k * map.byte_strides[2];
                         if (i < map.shape[0] && j < map.shape[1] && k < map.shape[2])
-                            memcpy(box + at, map.base + i * size + j * map.byte_strides[1] + k * map.byte_strides[2], size);
+                            memcpy(box + at, map.base + from, size);
                     }
                 });
             }

@@ -120,10 +120,33 @@ return {
         plain = cuda [[ template <class T> void store_global(void* to, const T& value) { store(to, value); } ]],
     },
     {
+        names = "add_global",
+        ptx = cuda [[
+            // Adds to global memory without waiting, from sm_90. Subnormal f32 count as zero.
+            __device__ __forceinline__ void add_global(void* to, const Vector<f32, 4>& v) {
+                asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};"
+                             :: "l"(to), "f"(v[0]), "f"(v[1]), "f"(v[2]), "f"(v[3]) : "memory");
+            }
+            __device__ __forceinline__ void add_global(void* to, const Vector<f32, 2>& v) {
+                asm volatile("red.global.add.v2.f32 [%0], {%1, %2};" :: "l"(to), "f"(v[0]), "f"(v[1]) : "memory");
+            }
+        ]],
+        plain = cuda [[
+            template <int count> void add_global(void* to, const Vector<f32, count>& v) {
+                auto flush = [](f32 x) { return fabsf(x) < 0x1p-126f ? 0 * x : x; };
+                auto sums = load<Vector<f32, count>>(to);
+                for (int i = 0; i < count; i++) sums[i] = flush(flush(sums[i]) + flush(v[i]));
+                store(to, sums);
+            }
+        ]],
+    },
+    {
         names = "prefetch",
         ptx = cuda [[
             // Asks for the 128 bytes around an address to be brought into L2.
-            __device__ __forceinline__ void prefetch(const void* at) { asm volatile("prefetch.global.L2 [%0];" :: "l"(at)); }
+            __device__ __forceinline__ void prefetch(const void* at) {
+                asm volatile("prefetch.global.L2 [%0];" :: "l"(at));
+            }
         ]],
         plain = cuda [[ inline void prefetch(const void* at) { (void)*(const volatile char*)at; } ]],
     },

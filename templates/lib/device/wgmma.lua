@@ -189,6 +189,31 @@ for _, type in ipairs { "f16", "bf16", "tf32" } do
 end
 
 primitives[#primitives + 1] = {
+    names = "wgmma_continue wgmma_overlap",
+    ptx = cuda [[
+        // In place of wgmma_begin, while products may be under way: their sums must not be pinned.
+        __device__ __forceinline__ void wgmma_continue() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+        // In place of wgmma_end: waits only for the products that were started before the last wgmma_overlap.
+        __device__ __forceinline__ void wgmma_overlap() {
+            asm volatile("wgmma.commit_group.sync.aligned;\nwgmma.wait_group.sync.aligned 1;" ::: "memory");
+        }
+    ]],
+    plain = cuda [[
+        inline void wgmma_continue() { sim::collective("wgmma_continue", 0, [](int**) {}); }
+        inline void wgmma_overlap() {
+            int pending = 0;
+            for (int i = 0; i < sim::self->products_started; i++) {
+                sim::Product product = sim::self->products[i];
+                if (product.committed) product.finish(product);
+                else product.committed = true, sim::self->products[pending++] = product;
+            }
+            sim::self->products_started = pending;
+            sim::collective("wgmma_overlap", 0, [](int**) {});
+        }
+    ]],
+}
+
+primitives[#primitives + 1] = {
     names = "give_registers take_registers",
     ptx = cuda [[
         // A whole warpgroup lowers or raises the registers of its threads to `count`, a multiple of 8 from 24.

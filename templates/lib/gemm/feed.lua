@@ -1,30 +1,35 @@
--- The main loop of a matrix product whose operands all come by the copy engine, for sm_90. The blocks of a cluster
--- read what they have in common from L2 once, which is what bounds a block on its own.
+-- The main loop of a matrix product whose operands all come by the copy engine, for sm_90. A pair of blocks can
+-- read what they have in common from L2 once. Fours were slower on an H100: they leave multiprocessors out.
+--
+-- Ring would not do here. Its arrival is asynchronous, and with no cp.async to wait for, it can overtake the count of
+-- the bytes and open a stage early.
 local cuda = require "lib.template"
 
 local FEED = cuda [[
-    // Blocks of a cluster that need the same operand: `count` of them, whose ranks are `step` apart. They take
-    // turns to copy it to all.
-    template <u32 count, u32 step> struct Sharers {
-        u32 index = count > 1 ? cluster_rank() / step % count : 0;
-        u16 blocks = count > 1 ? ((1u << count * step) - 1) / ((1u << step) - 1) << (cluster_rank() - index * step) : 0;
+    // Copies an operand that all `count` blocks of the cluster need, or with a count of 1 this block's own.
+    template <u32 count> struct Sharers {
+        static constexpr bool multicast = count > 1;
+        static constexpr u16 all = (1 << count) - 1;
+        u32 rank = multicast ? cluster_rank() : 0;
 
+        // They take boxes in turn, and each a share of plain bytes.
         __device__ __forceinline__ void box(u32 turn, Barrier& full, void* to, const TensorMap& map, u32 z, u32 y,
                                             u32 x) const {
-            if (turn % count == index) copy_box<(count > 1)>(full, to, map, z, y, x, blocks);
+            if (turn % count == rank) copy_box<multicast>(full, to, map, z, y, x, all);
         }
         __device__ __forceinline__ void bytes(Barrier& full, char* to, const char* from, u32 size) const {
-            copy_bytes<(count > 1)>(full, to + index * (size / count), from + index * (size / count), size / count, blocks);
+            const u32 share = size / count;
+            copy_bytes<multicast>(full, to + rank * share, from + rank * share, share, all);
         }
     };
-    using Alone = Sharers<1, 1>;
 
     // Stages in shared memory, which one thread has filled and `consumers` threads drain. A stage is free once
     // all `blocks` of the cluster have drained it. Every thread makes the Feed, and then calls `open`.
     template <u32 stages, u32 stage_bytes, u32 consumers, u32 blocks> struct Feed {
+        static_assert(blocks <= 2);
         static constexpr u32 barrier_bytes = 2 * stages * sizeof(Barrier);
         Barrier *full, *empty;
-        u32 stage = 0, lap = 0;
+        u32 stage = 0, lap = 0, oldest = 0;
 
         __device__ __forceinline__ Feed(void* barriers) : full((Barrier*)barriers), empty(full + stages) {
             if (threadIdx.x >= stages) return;
@@ -47,17 +52,20 @@ local FEED = cuda [[
             for (u32 i = 0; i < stages && blocks > 1; i++, advance()) empty[stage].wait(lap ^ 1);
         }
 
-        // `use(offset)` must be done with the stage when it returns.
-        template <class Use> __device__ __forceinline__ void consume(Use use) {
+        // A consumer waits for the next stage and gets its offset. It may hold several, and frees the oldest.
+        __device__ __forceinline__ u32 acquire() {
+            const u32 offset = stage * stage_bytes;
             full[stage].wait(lap);
-            use(stage * stage_bytes);
-            empty[stage].arrive();
-            if constexpr (blocks > 1) {
-                const u32 lane = threadIdx.x % 32;
-                sync_warp();
-                if (lane < blocks && lane != cluster_rank()) arrive_in(empty[stage], lane);
-            }
             advance();
+            return offset;
+        }
+        __device__ __forceinline__ void release() {
+            empty[oldest].arrive();
+            if constexpr (blocks > 1) {
+                sync_warp();
+                if (threadIdx.x % 32 == 0) arrive_in(empty[oldest], cluster_rank() ^ 1);
+            }
+            if (++oldest == stages) oldest = 0;
         }
 
         __device__ __forceinline__ void advance() {

@@ -5,7 +5,8 @@ local cuda = require "lib.template"
 local RUNS = cuda [[
     // Calls fetch(row, column, values) for the runs of Fragments::each_run, and keeps what it leaves in `values`.
     template <u32 rows, u32 columns, u32 widest_run, class Fetch>
-    __device__ __forceinline__ void seed_runs(Fragments<rows, columns, widest_run>& fragments, u32 corner, Fetch fetch) {
+    __device__ __forceinline__ void seed_runs(Fragments<rows, columns, widest_run>& fragments, u32 corner,
+                                              Fetch fetch) {
         constexpr u32 run = Fragments<rows, columns, widest_run>::run;
         const u32 lane = threadIdx.x % 32;
         #pragma unroll

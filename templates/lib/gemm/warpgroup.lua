@@ -75,7 +75,8 @@ local ACROSS_K_TF32 = cuda [[
 
         // `a` points to the first of this warpgroup's two panels.
         __device__ __forceinline__ void multiply(const char* a, const char* b) {
-            const u32 lane = threadIdx.x % 32, first = A::at(lane % 4 * 2, 4 * (threadIdx.x % 128 / 32 * 16 + lane / 4));
+            const u32 lane = threadIdx.x % 32, row = threadIdx.x % 128 / 32 * 16 + lane / 4;
+            const u32 first = A::at(lane % 4 * 2, 4 * row);
             auto& sums = this->sums[0];
             constexpr u32 steps = ${columns} > 128 ? 4 : 2;  // at once: narrow tiles come in blocks of few registers
             #pragma unroll

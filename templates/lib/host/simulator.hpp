@@ -1,5 +1,5 @@
-// Runs CUDA kernels on the host: a cluster at a time, with a fiber for each thread. The plain bodies
-// in lib/device/ are built on this.
+// Runs CUDA kernels on the host: a cluster at a time, with a fiber for each thread. The plain
+// bodies in lib/device/ are built on this.
 //
 // It is as unkind as the hardware is allowed to be. Blocks, warps and lanes run in a seeded random
 // order, and a warp keeps running until it must wait for another. Shared memory starts as NaNs. An
@@ -69,6 +69,7 @@ struct Product {
     float *sums;
     uint64_t a, b;       // descriptors
     uint32_t rows[2][8]; // this thread's rows of A, if that is in registers
+    bool committed;
 };
 
 struct Thread {
@@ -259,7 +260,8 @@ inline void wait_at(const char *what, void *barrier) {
 
 inline void release(const void *barrier) {
     each_thread_of_cluster([=](Thread &thread) {
-        if (thread.state == Thread::at_barrier && thread.operands == barrier) thread.block->wake(thread);
+        if (thread.state == Thread::at_barrier && thread.operands == barrier)
+            thread.block->wake(thread);
     });
 }
 
@@ -380,7 +382,8 @@ inline bool allocate(Block &block) {
     char *const arena = (char *)aligned_alloc(1024, 2 * shared_reach);
     if (arena) block.shared = arena + shared_reach, fence_shared(block, true);
     if (!block.threads || !block.warps || !arena) return false;
-    Copy *const copies = block.threads->copies = (Copy *)malloc(sizeof(Copy) * max_copies * block.count);
+    Copy *const copies = block.threads->copies =
+        (Copy *)malloc(sizeof(Copy) * max_copies * block.count);
     for (int i = 0; copies && i < block.count; i++) {
         Thread &thread = block.threads[i];
         thread.block = &block;
@@ -407,16 +410,19 @@ inline void deallocate(Block &block) {
 
 inline void run_kernel(Launch *launch, void (*kernel)(void **)) {
     const Dim3 shape = launch->cluster;
-    const Dim3 grid = {launch->grid.x / shape.x, launch->grid.y / shape.y, launch->grid.z / shape.z};
+    const Dim3 grid = {launch->grid.x / shape.x, launch->grid.y / shape.y,
+                       launch->grid.z / shape.z};
     const int size = int(shape.volume());
     if (size > max_cluster) {
-        snprintf(launch->fault, sizeof launch->fault, "a cluster has at most %d blocks", max_cluster);
+        snprintf(launch->fault, sizeof launch->fault, "a cluster has at most %d blocks",
+                 max_cluster);
         return;
     }
     Block blocks[max_cluster] = {};
     for (int rank = 0; rank < size && !launch->fault[0]; rank++) {
         Block &block = blocks[rank];
-        block.launch = launch, block.kernel = kernel, block.cluster = blocks, block.random = launch->seed;
+        block.launch = launch, block.kernel = kernel, block.cluster = blocks,
+        block.random = launch->seed;
         if (!allocate(block))
             snprintf(launch->fault, sizeof launch->fault, "no memory for %d fibers", block.count);
     }
@@ -426,7 +432,8 @@ inline void run_kernel(Launch *launch, void (*kernel)(void **)) {
         const Dim3 at = grid.point((start + (backwards ? clusters - i : i)) % clusters);
         for (int rank = 0; rank < size; rank++) {
             const Dim3 own = shape.point(rank);
-            blocks[rank].index = {at.x * shape.x + own.x, at.y * shape.y + own.y, at.z * shape.z + own.z};
+            blocks[rank].index = {at.x * shape.x + own.x, at.y * shape.y + own.y,
+                                  at.z * shape.z + own.z};
         }
         run_cluster(blocks, size);
     }
