@@ -1,16 +1,8 @@
 """The convolution and its gradients against NumPy."""
 
 import numpy as np
-from harness import BF16, DEVICE, Case, load, main
+from harness import BF16, DEVICE, Case, load, main, narrow, widen
 from voxels import RNG, neighbors, random_map, scene, transpose
-
-
-def narrow(array, dtype):
-    return (array.astype("<f4").view("<i4") >> 16).astype(BF16) if dtype == "bf16" else array.astype(dtype)
-
-
-def widen(array):
-    return ((array.astype("<i4") << 16).view("<f4") if array.dtype == BF16 else array).astype(np.float64)
 
 
 def layer(dtype, n, m, ci, co, taps=27, bias=True):

@@ -23,6 +23,14 @@ BF16 = np.dtype("<i2")
 DTYPES = {"F16": "<f2", "BF16": BF16, "F32": "<f4", "F64": "<f8", "I32": "<i4", "I64": "<i8", "U32": "<u4", "U8": "u1"}
 
 
+def narrow(array, dtype):
+    return (array.astype("<f4").view("<i4") >> 16).astype(BF16) if dtype == "bf16" else array.astype(dtype)
+
+
+def widen(array):
+    return ((array.astype("<i4") << 16).view("<f4") if array.dtype == BF16 else array).astype(np.float64)
+
+
 def pack(header, data):
     text = json.dumps(header).encode()
     return len(text).to_bytes(8, "little") + text + data
