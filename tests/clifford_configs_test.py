@@ -43,6 +43,10 @@ class Configs(Case):
     def test_forming_products_of_halves_with_paths_that_vanish(self):
         self.check_engines("fc_product p=1 r=1 B=139 F=72 Fo=136 dtype=f16 gate=false")
 
+    def test_forming_products_of_sixteen_blades(self):
+        self.need_hopper()
+        self.check("fc_product r=1 B=70 F=20 Fo=72 tf32=true config=engine=wgmma", SAMPLE - 1)
+
     def test_linear_maps(self):
         self.check_engines("linear_backward p=2 B=139 F=136 Fo=256 tf32=true with=grad_x,grad_weight,grad_bias")
 

@@ -1,6 +1,6 @@
 -- The step that forms the planes of x * y, and sums their products with the paths' weights into each blade.
 --
--- form_wgmma.lua does so at full speed, where a block can hold all blades. Elsewhere a block of mix_mma.lua takes
+-- form_wgmma.lua does so at full speed, for up to 16 blades. Elsewhere a block of mix_mma.lua takes
 -- one blade, and its threads form each tile of a plane from global memory.
 local arithmetic = require "clifford.arithmetic"
 local cuda = require "lib.template"
@@ -110,7 +110,7 @@ end
 local function count_tiles(r, spec, s)
     local down, across = expr.ceil_div(spec.target.rows, s.tile_m), expr.ceil_div(spec.target.columns, s.tile_n)
     if s.engine == "mma" then return #r.algebra.blades * down * across end
-    return expr.round_up(down, s.cluster_m) * expr.round_up(across, s.cluster_n)
+    return expr.round_up(down, s.cluster_m) * s.across
 end
 
 local function derive(r, spec, c)
@@ -121,7 +121,7 @@ local function derive(r, spec, c)
         return form_wgmma.derive(r, spec, tile_m, tile_n, c.cluster)
     end
     if c.engine == "wgmma" and not r.knobs.tile and not r.knobs.grad_tile then
-        return nil, "wgmma forms only short sums of up to 8 blades"
+        return nil, "wgmma forms only short sums of up to 16 blades"
     end
     return mix_mma.derive(r, tile_m, tile_n, terms)
 end
@@ -158,7 +158,7 @@ function form.add(r, spec)
         knobs = { "engine", "cluster", "form_tile" },
         derive = function(c) return derive(r, spec, c) end,
         cycles = function(s)
-            local blades = s.engine == "mma" and 1 or #algebra.blades
+            local blades = s.engine == "mma" and 1 or #algebra.blades // s.shares
             local planes = #algebra.planes / #algebra.blades * blades
             local loaded = (2 * #algebra.blades + 1) * s.tile_m / (s.cluster_n or 1)
                 + math.min(planes, #algebra.paths) * s.tile_n / (s.cluster_m or 1)

@@ -1,25 +1,30 @@
--- The fully connected product on wgmma. A block holds the sums of every blade for one tile of rows and features,
--- so that it reads x and y once. Its two warpgroups divide either the rows, or as two *teams* the blades.
+-- The fully connected product on wgmma. A block holds the sums of up to 8 blades for one tile of rows and features,
+-- so that it reads x and y once for all of them. Its two warpgroups divide either the rows, or as *teams* the blades.
 --
 -- A warpgroup forms a batch of planes in registers, as A operands of wgmma, while the tensor cores work on the batch
--- before. Its weights come as one stream of slices, each a step of K of one path, and an image has those of a batch.
+-- before. form_schedule.lua writes that code.
 local arithmetic = require "clifford.arithmetic"
 local block = require "lib.gemm.block"
 local cuda = require "lib.template"
 local engines = require "clifford.engines"
 local expr = require "lib.expr"
 local recipe = require "clifford.recipe"
+local schedule = require "clifford.form_schedule"
 local stage_weights = require "clifford.weights"
 
 local KERNEL = cuda [[
-    constexpr u32 tile_m = ${s.tile_m}, tile_n = ${s.tile_n}, teams = ${s.teams}, blades = D / teams, consumers = 256;
+    constexpr u32 tile_m = ${s.tile_m}, tile_n = ${s.tile_n}, consumers = 256;
     constexpr u32 depth = ${depth}, columns = ${columns};
+
+    // A tile is shared among blocks by blades, a block has teams, and a team has blades.
+    constexpr u32 shares = ${s.shares}, teams = ${s.teams}, blades = D / shares / teams;
     constexpr u32 cluster_m = ${s.cluster_m}, cluster_n = ${s.cluster_n}, cluster = cluster_m * cluster_n;
 
-    // A chunk is two steps of K. One feed brings chunks of x, y and the gates, and the other an image for each team.
-    constexpr u32 chunk_k = 64 / sizeof(dtype), chunks = ceil_div(depth, chunk_k), batches = ${s.batches};
-    constexpr u32 plane_bytes = tile_m * 64, chunk_bytes = ${s.factor_planes} * plane_bytes;
+    // One feed brings a chunk of K of x, y and the gates, and the other an image of weights for each team.
+    constexpr u32 chunk_row = 32 * ${s.steps}, chunk_k = chunk_row / sizeof(dtype), chunks = ceil_div(depth, chunk_k);
+    constexpr u32 plane_bytes = tile_m * chunk_row, chunk_bytes = ${s.factor_planes} * plane_bytes;
     constexpr u32 image_bytes = tile_n * ${s.row_bytes}, stage_bytes = teams * image_bytes, stages = ${s.stages};
+    constexpr u32 stream_stages = chunks * ${s.images};
     char* const x_tile = shared_memory();
     char* const b_tile = x_tile + 2 * chunk_bytes;
     char* const barriers = b_tile + stages * stage_bytes;
@@ -30,9 +35,9 @@ local KERNEL = cuda [[
     await_previous();
 
     // Clusters that read the same rows are adjacent, so that they meet in L2.
-    constexpr u32 clusters_n = ceil_div(columns, cluster_n * tile_n);
+    constexpr u32 clusters_n = ceil_div(ceil_div(columns, tile_n) * shares, cluster_n);
     const u32 block_row = (blockIdx.x / cluster / clusters_n * cluster_m + blockIdx.x % cluster_m) * tile_m;
-    const u32 column_tile = blockIdx.x / cluster % clusters_n * cluster_n + blockIdx.x % cluster_n;
+    const u32 stream = blockIdx.x / cluster % clusters_n * cluster_n + blockIdx.x % cluster_n;
     const u32 warp = warp_shuffle(threadIdx.x / 32, 0);  // which tells the compiler that it is uniform
     if (warp >= consumers / 32) {
         ${s.give}
@@ -51,9 +56,9 @@ local KERNEL = cuda [[
             factors.finish();
         } else if (threadIdx.x == consumers + 32) {
             const Sharers<cluster_m> same_columns;
-            const char* images = (const char*)${images} + u64(column_tile) * chunks * batches * stage_bytes;
+            const char* images = (const char*)${images} + u64(stream) * stream_stages * stage_bytes;
             #pragma unroll 1
-            for (u32 n = 0; n < chunks * batches; n++, images += stage_bytes)
+            for (u32 n = 0; n < stream_stages; n++, images += stage_bytes)
                 weights.produce([&](u32 stage, Barrier& full) {
                     same_columns.bytes(full, b_tile + stage, images, stage_bytes);
                 });
@@ -63,8 +68,9 @@ local KERNEL = cuda [[
     }
 
     ${s.take}
-    const u32 team = warp / 4 % teams, warp_row = warp * 16 % tile_m, lane = threadIdx.x % 32;
-    const u32 own_bytes = swizzle<64>(warp_row + lane % 16, lane / 16 * 16);
+    const u32 team = stream % shares * teams + warp / 4 % teams;
+    const u32 warp_row = warp * 16 % tile_m, lane = threadIdx.x % 32;
+    const u32 own_bytes = swizzle<chunk_row>(warp_row + lane % 16, lane / 16 * 16);
     Fragments<16, tile_n, ${run}> of_blade[blades];
     using Words = u32[4];
     auto read = [&](Words& words, u32 stage, u32 plane, u32 step) {
@@ -72,16 +78,17 @@ local KERNEL = cuda [[
     };
     ${forming}
 
-    // Starts a batch, and then waits for the one before it, if any, and frees that one's weights.
-    auto multiply = [&](auto& operands, bool first, auto issue) {
-        const u64 image = describe_tile<${s.row_bytes}>(b_tile + weights.acquire() + team * image_bytes);
+    u64 image = 0;
+    auto next_image = [&] {
+        image = describe_tile<${s.row_bytes}>(b_tile + weights.acquire() + team % teams * image_bytes);
+    };
+    auto multiply = [&](auto& operands, auto issue) {  // and wait for the batch before
         pin(operands);
         wgmma_continue();
         issue([&](u32 blade, u32 operand, u32 slice) {
             ${wgmma}(of_blade[blade].sums[0], operands[operand], image + 2 * slice);
         });
         wgmma_overlap();
-        if (!first) weights.release();
     };
     auto pin_sums = [&] {
         #pragma unroll
@@ -98,7 +105,7 @@ local KERNEL = cuda [[
     #pragma unroll
     for (u32 blade = 0; blade < blades; blade++) {
         const struct { u32 job; } place = {team * blades + blade};
-        const u32 sums_row = block_row + warp_row, sums_column = column_tile * tile_n;
+        const u32 sums_row = block_row + warp_row, sums_column = stream / shares * tile_n;
         const auto& sums = of_blade[blade];
         ${corner}
         ${write}
@@ -106,7 +113,7 @@ local KERNEL = cuda [[
 ]]
 
 local FORMING_TF32 = cuda [[
-    // The tensor cores truncate, which loses this much on average. Adding it to x beforehand is as good as to round
+    // The tensor cores truncate, which loses this much on average. Adding it to y beforehand is as good as to round
     // each plane, at no cost: the mean error is nil, the worst is 0.72 of a last place, and what is exact stays so.
     constexpr f32 makeweight = 1 + 0.7213f / 2048;
     auto at = [](const Words& words, u32 e) { return bit_cast<f32>(words[e]); };
@@ -137,83 +144,27 @@ local TEAM = cuda [[
             const u32 stage = factors.acquire();
             Words xs[D], ys[D], gate;
             ${batches}
+            factors.release();
         }
         finish();
     }
 ]]
 
-local BATCH = cuda [[
-    {
-        Words operands[${count}] = {};
-        ${forming}
-        multiply(operands, ${first}, [](auto add) { ${products} });
-    }
-]]
-
 local LOCATE_SLICE = cuda [[
-    // A team's slices for one chunk, as 2 * path + step. Any that are left over are -1.
-    static constexpr i8 streams[${teams}][${batches} * slices] = {
+    // Each team's slices for one chunk, as 2 * path + step. Padding is -1.
+    constexpr i64 shares = ${s.shares}, teams = ${s.teams}, images = ${s.images}, steps = ${s.steps};
+    static constexpr i8 streams[shares * teams][images * slices] = {
         ${streams}
     };
-    constexpr i64 teams = ${teams}, batches = ${batches}, chunks = ceil_div(depth, 2 * step);
-    const int entry = streams[image % teams][image / teams % batches * slices + slice];
-    const i64 chunk = image / teams / batches, column_tile = chunk / chunks, matrix = entry / 2;
-    const i64 first_k = entry < 0 ? depth : (chunk % chunks * 2 + entry % 2) * step;
+    constexpr i64 chunks = ceil_div(depth, steps * step);
+    const i64 chunk = image / teams / images, stream = chunk / chunks, column_tile = stream / shares;
+    const int entry = streams[stream % shares * teams + image % teams][image / teams % images * slices + slice];
+    const i64 matrix = entry / 2, first_k = entry < 0 ? depth : (chunk % chunks * steps + entry % 2) * step;
 ]]
 
-local MOST_BLADES, MOST_SUMS = 8, 128
-local SLICES, ROW_BYTES = 2, 64 -- of an image. With more, two batches of operands would not fit in registers
+local MOST_BLADES, BLADES_OF_A_BLOCK, MOST_SUMS = 16, 8, 128
 
 local form_wgmma = {}
-
----A team's slices for one chunk. They go by the grade of y, so that few of its blades are in registers at once.
-local function stream_of(algebra, first_blade, blades)
-    local stream = {}
-    for step = 0, 1 do
-        for right = 0, #algebra.grades - 1 do
-            for n, path in ipairs(algebra.paths) do
-                local slice = { path = n - 1, step = step }
-                for _, plane in ipairs(path.right == right and algebra.planes or {}) do
-                    local own = plane.blade >= first_blade and plane.blade < first_blade + blades
-                    slice[#slice + 1] = own and plane.path == n - 1 and plane or nil
-                end
-                stream[#stream + 1] = slice[1] and slice
-            end
-        end
-    end
-    return stream
-end
-
-local function batches_of(stream, first_blade, s, gated)
-    local batches, in_registers = {}, {}
-    for batch = 1, s.batches do
-        local forming, products = {}, {}
-        local function read(name, plane, step)
-            if in_registers[name] == step then return end
-            local weigh = name:find "^x" and (" weigh(%s, gate);"):format(name) or ""
-            in_registers[name] = step
-            forming[#forming + 1] = ("read(%s, stage, %s, %d);%s"):format(name, plane, step, weigh)
-        end
-        for place = 1, SLICES do
-            local slice = stream[(batch - 1) * SLICES + place] or {}
-            for _, plane in ipairs(slice) do
-                if gated then read("gate", "2 * D", slice.step) end
-                for _, term in ipairs(plane.terms) do
-                    read(("xs[%d]"):format(term.left), term.left, slice.step)
-                    read(("ys[%d]"):format(term.right), "D + " .. term.right, slice.step)
-                end
-                forming[#forming + 1] = ("form(operands[%d], gate, [&](u32 e) { return %s; });"):format(
-                    #products, arithmetic.sum(plane, "at(xs[%d], e) * at(ys[%d], e)"))
-                products[#products + 1] = ("add(%d, %d, %d);"):format(plane.blade - first_blade, #products, place - 1)
-            end
-        end
-        batches[batch] = BATCH {
-            count = math.max(#products, 1), first = batch == 1 and "chunk == 0", forming = forming,
-            products = table.concat(products, " "),
-        }
-    end
-    return { batches, "factors.release();" }
-end
 
 ---@param r Recipe
 ---@param terms integer of the longest sum
@@ -230,22 +181,28 @@ function form_wgmma.serves(r, terms) return #r.algebra.blades <= MOST_BLADES and
 function form_wgmma.derive(r, spec, tile_m, tile_n, cluster)
     local against = engines.against_wgmma(r, { spec.x, spec.y })
     if against then return nil, against end
-    local blades, teams = #r.algebra.blades, 128 // tile_m
+    local shares = math.max(#r.algebra.blades // BLADES_OF_A_BLOCK, 1)
+    local blades, teams = #r.algebra.blades // shares, 128 // tile_m
     if teams > math.min(blades, 2) then return nil, "form_tile has too few rows for two warpgroups" end
     local sums = blades // teams * tile_n // 2
-    if sums > MOST_SUMS then return nil, "form_tile has too many sums" end
-    local factor_planes = 2 * blades + (spec.gates and 1 or 0)
+    if sums > MOST_SUMS or shares > teams then return nil, "form_tile has too many sums" end
+
+    -- Rows of 32 bytes waste half of what L2 can send, but two longer chunks of 16 blades would not fit.
+    local steps, row_bytes = 2 // shares, 32 * schedule.SLICES
+    local factor_planes = 2 * #r.algebra.blades + (spec.gates and 1 or 0)
     local s, why = engines.wgmma(r, {
         groups = 2, registers = sums + 8 * blades + 48, loader_registers = 24,
-        stage_bytes = teams * tile_n * ROW_BYTES, other_bytes = 2 * factor_planes * tile_m * 64,
+        stage_bytes = teams * tile_n * row_bytes, other_bytes = 2 * factor_planes * tile_m * 32 * steps,
     })
     if not s then return nil, why end
-    s.tile_m, s.tile_n, s.row_bytes, s.teams, s.factor_planes = tile_m, tile_n, ROW_BYTES, teams, factor_planes
+    s.tile_m, s.tile_n, s.row_bytes, s.factor_planes = tile_m, tile_n, row_bytes, factor_planes
+    s.shares, s.teams, s.steps = shares, teams, steps
 
     -- A pair shares whichever is more, the weights or the factors.
     local factors_are_more = factor_planes * tile_m > #r.algebra.paths * tile_n and spec.target.columns > tile_n
-    s.cluster, s.cluster_n = cluster, factors_are_more and cluster or 1
+    s.cluster, s.cluster_n = cluster, (shares > 1 or factors_are_more) and cluster or 1
     s.cluster_m = cluster // s.cluster_n
+    s.across = expr.round_up(expr.ceil_div(spec.target.columns, tile_n) * shares, s.cluster_n)
     return s
 end
 
@@ -257,29 +214,35 @@ end
 ---@return Code
 function form_wgmma.body(scope, r, spec, holes, opens)
     local s, streams, listed = holes.s, {}, {}
-    local blades = #r.algebra.blades // s.teams
-    s.batches, holes.teams = 0, {}
-    for team = 1, s.teams do
-        streams[team] = stream_of(r.algebra, (team - 1) * blades, blades)
-        s.batches = math.max(s.batches, expr.ceil_div(#streams[team], SLICES) --[[@as integer]])
+    local blades = #r.algebra.blades // s.shares // s.teams
+    s.images, holes.teams = 0, {}
+    for team = 1, s.shares * s.teams do
+        streams[team] = schedule.stream(r.algebra, (team - 1) * blades, blades, s.steps)
+        s.images = math.max(s.images, expr.ceil_div(#streams[team], schedule.SLICES) --[[@as integer]])
     end
     for team, stream in ipairs(streams) do
+        schedule.pad(stream, s.images)
         local entries = arithmetic.listed(stream, function(slice) return 2 * slice.path + slice.step end)
-        listed[team] = ("{%s%s},"):format(entries, (", -1"):rep(s.batches * SLICES - #stream))
-        holes.teams[team] = TEAM { team = team - 1, batches = batches_of(stream, (team - 1) * blades, s, spec.gates) }
+        listed[team] = "{" .. entries .. "},"
+        holes.teams[team] = TEAM {
+            team = team - 1,
+            batches = schedule.code(stream, {
+                first_blade = (team - 1) * blades, gated = spec.gates ~= nil,
+                roomy = #r.algebra.blades <= 2 * spec.x.size, -- halves take twice the registers, once unpacked
+            }),
+        }
     end
     if opens then
-        local chunks = expr.ceil_div(holes.depth * spec.x.size, 64)
-        local column_tiles = expr.round_up(expr.ceil_div(holes.columns, s.tile_n), s.cluster_n)
+        local chunks = expr.ceil_div(holes.depth * spec.x.size, 32 * s.steps)
         stage_weights(assert(scope.outer), r.unit, {
             name = holes.images, of = "weight", depth = holes.depth, columns = holes.columns,
-            images = column_tiles * chunks * s.batches * s.teams --[[@as integer]],
+            images = s.across * chunks * s.images * s.teams --[[@as integer]],
             tile_n = s.tile_n, row_bytes = s.row_bytes, warp_n = s.tile_n, run = holes.run,
-            locate = LOCATE_SLICE { teams = s.teams, batches = s.batches, streams = listed },
+            locate = LOCATE_SLICE { s = s, streams = listed },
         })
     end
     for name, view in pairs { x = spec.x, y = spec.y, gates = spec.gates } do
-        recipe.pass_map(scope, name, view, { planes = view.planes, rows = s.tile_m, row_bytes = 64 })
+        recipe.pass_map(scope, name, view, { planes = view.planes, rows = s.tile_m, row_bytes = 32 * s.steps })
     end
     scope:include(require "lib.gemm.feed")
     holes.copy_gates = spec.gates and "copy(2, gates_map);" or {}

@@ -131,7 +131,7 @@ function recipe.pass_view(scope, name, view)
     scope:argument(name .. "_stride1", view.row_stride)
 end
 
----Passes a view as the tensor map NAME_map, whose boxes are swizzled rows of 64 or 128 bytes.
+---Passes a view as the tensor map NAME_map, whose boxes are swizzled rows of 32, 64 or 128 bytes.
 ---@param scope Plan
 ---@param name string
 ---@param view View

@@ -1,4 +1,4 @@
--- As hopper.lua, for clusters, the copy engine's boxes, and halves that wgmma takes from registers.
+-- As hopper.lua, for clusters, the copy engine's boxes, overlapped wgmma and vector additions.
 local cuda = require "lib.template"
 
 local PLANES, ROWS, COLUMNS, BLOCKS = 3, 11, 40, 4
@@ -49,15 +49,31 @@ local HELD = cuda [[
     pin(words);
     wgmma_begin(sums);
     wgmma_${type}_n32_held(sums, words[0], describe_tile<128>(shared_memory() + 32));
+    wgmma_overlap();
+    wgmma_continue();
+    wgmma_${type}_n32_held(sums, words[0], describe_tile<128>(shared_memory() + 96));
+    wgmma_overlap();
     wgmma_end(sums);
     u32 sum = words[0][0];
     for (u32 i = 0; i < 16; i++) sum = 1000003 * sum + u32(int(sums[i / 4][i % 4]));
     out = sum;
 ]]
 
+-- One of each four is subnormal, and so is the sum in another.
+local ADDITIONS = cuda [[
+    f32* const four = totals + 4 * (128 * blockIdx.x + threadIdx.x);
+    const f32 some = uniform(1, threadIdx.x), other = uniform(2, threadIdx.x);
+    store_global(four, Vector<f32, 4>{some, 1e-40f, 0x1.8p-126f, -some});
+    add_global(four, Vector<f32, 4>{other, 0x1p-126f, -0x1p-126f, 3 * other});
+    add_global(four, Vector<f32, 2>{1e3f * some, 1e-39f});
+    out = 0;
+    for (u32 i = 0; i < 4; i++) out = 31 * out + atomic_add((u32*)four + i, 0u);
+]]
+
 local PROBES = {
-    narrow_boxes = COPIES { row_bytes = 64 }, wide_boxes = COPIES { row_bytes = 128 }, messages = MESSAGES,
-    held_f16 = HELD { type = "f16" }, held_bf16 = HELD { type = "bf16" },
+    boxes_32 = COPIES { row_bytes = 32 }, boxes_64 = COPIES { row_bytes = 64 }, boxes_128 = COPIES { row_bytes = 128 },
+    messages = MESSAGES, held_f16 = HELD { type = "f16" }, held_bf16 = HELD { type = "bf16" },
+    additions = ADDITIONS,
 }
 
 local tensors = {}
@@ -69,15 +85,20 @@ return require "test.common" {
     tensors = tensors,
     plan = function(plan)
         plan:buffer("pattern", "u32", PLANES * ROWS * COLUMNS)
-        plan:loop { name = "make_pattern", over = { "i < " .. PLANES * ROWS * COLUMNS }, body = "pattern[i] = u32(mix(i));" }
-        for _, row_bytes in ipairs { 64, 128 } do
+        plan:buffer("totals", "f32", BLOCKS * 128 * 4)
+        plan:loop {
+            name = "make_pattern", over = { "i < " .. PLANES * ROWS * COLUMNS }, body = "pattern[i] = u32(mix(i));",
+        }
+        for _, row_bytes in ipairs { 32, 64, 128 } do
             plan:tensor_map("map_" .. row_bytes, {
                 of = "pattern", shape = { PLANES, ROWS, COLUMNS }, box = { 2, 8, row_bytes // 4 }, swizzle = row_bytes,
             })
         end
         for name, probe in pairs(PROBES) do
             local body = { ("u32& out = %s_result[128 * blockIdx.x + threadIdx.x];"):format(name), probe }
-            plan:kernel { name = "probe_" .. name, grid = BLOCKS, cluster = BLOCKS, block = 128, shared = 8192, body = body }
+            plan:kernel {
+                name = "probe_" .. name, grid = BLOCKS, cluster = BLOCKS, block = 128, shared = 8192, body = body,
+            }
         end
     end,
 }
