@@ -49,8 +49,7 @@ function schedule.stream(algebra, first_blade, blades, steps)
     return stream
 end
 
----Pads a stream to fill so many images. It leaves as few empty as it can, since ptxas stops overlapping the
----products if it meets a batch of none.
+---Pads a stream to fill so many images. It leaves as few of them empty as it can.
 ---@param stream Slice[]
 ---@param images integer
 function schedule.pad(stream, images)
@@ -99,7 +98,7 @@ function schedule.code(stream, team)
         batches[#batches + 1] = (opens or products[1]) and BATCH {
             count = math.max(#products, 1), forming = forming, products = table.concat(products, " "),
             next_image = opens and "next_image();" or {},
-            last_image = opens and (first == 1 and "if (chunk > 0) " or "") .. "weights.release();" or {},
+            last_image = opens and first > 1 and "weights.release();" or {},
         }
     end
     return batches

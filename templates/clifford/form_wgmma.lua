@@ -94,7 +94,8 @@ local KERNEL = cuda [[
         #pragma unroll
         for (u32 blade = 0; blade < blades; blade++) pin(of_blade[blade].sums[0]);
     };
-    auto finish = [&] {
+    auto finish_chunk = [&] {  // in full, or ptxas would make every product wait for the last
+        factors.release();
         wgmma_end(of_blade[0].sums[0]);
         pin_sums();
         weights.release();
@@ -144,9 +145,8 @@ local TEAM = cuda [[
             const u32 stage = factors.acquire();
             Words xs[D], ys[D], gate;
             ${batches}
-            factors.release();
+            finish_chunk();
         }
-        finish();
     }
 ]]
 
