@@ -54,7 +54,9 @@ class Case:
         else:
             self.inputs["y"] = self.noise(blades, rows, features)
         connected = self.op == "fc_product"
-        self.inputs["weight"] = self.noise(paths, *square) * features**-0.5 if connected else self.noise(features, paths)
+        self.inputs["weight"] = (
+            self.noise(paths, *square) * features**-0.5 if connected else self.noise(features, paths)
+        )
         self.grad_output = self.noise(blades, rows, features)
         self.formula = self.algebra.layer if self.op == "layer" else self.algebra.product
 
@@ -112,7 +114,12 @@ def measure(kiln: Kiln, name: str, options: argparse.Namespace) -> list[float]:
     forward, backward = case.plans(kiln, options.keep_hidden)
     error = case.error(forward, backward)
     peers = case.compiled() if options.compile and name in FLASH_CLIFFORD else {}
-    times = cold_medians({"forward": forward, "both": lambda: (forward(), backward()), **peers})
+
+    def both() -> None:
+        forward()
+        backward()
+
+    times = cold_medians({"forward": forward, "both": both, **peers})
     kept = sum(forward.tensors[saved].nbytes for saved in ("scale", "hidden") if saved in forward.tensors)
     scratch = (kept + max(forward.bytes.value, backward.bytes.value)) / 1e6
     line = f"{name}: {times['forward']:.1f} / {times['both']:.1f} us, floor {{:.0f}} / {{:.0f}}".format(*case.floors())
@@ -136,7 +143,8 @@ def main() -> None:
 
     torch.manual_seed(0)
     torch.backends.cuda.matmul.allow_tf32 = True
-    kiln, ratios = Kiln(options.library), defaultdict(list)
+    kiln = Kiln(options.library)
+    ratios: dict[str, list[float]] = defaultdict(list)
     print(torch.cuda.get_device_name())
     for name in options.cases:
         ratios[name.split(":")[0]] += measure(kiln, name, options)

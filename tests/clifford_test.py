@@ -18,7 +18,9 @@ def inputs(op, algebra, rows, features, outputs=None, dtype="f4"):
         "layer": {"linear_weight": (grades, features, features), "linear_bias": (features,), "weight": weight},
     }.get(op, {"y": x, "weight": weight})
     size = {name: features**-0.5 if "weight" in name and len(shape) == 3 else 1 for name, shape in shapes.items()}
-    return {name: narrow(RNG.normal(size=shape) * size.get(name, 1), dtype) for name, shape in {"x": x, **shapes}.items()}
+    return {
+        name: narrow(RNG.normal(size=shape) * size.get(name, 1), dtype) for name, shape in {"x": x, **shapes}.items()
+    }
 
 
 class Clifford(Case):
@@ -137,11 +139,18 @@ class Laws(Clifford):
         for op, outputs in ("product", None), ("fc_product", 9), ("linear", 9), ("layer", None):
 
             def forward(given, op=op):
-                return widen(self.call(op, CL3, {name: narrow(tensor, "f4") for name, tensor in given.items()})["output"])
+                return widen(
+                    self.call(op, CL3, {name: narrow(tensor, "f4") for name, tensor in given.items()})["output"]
+                )
 
             with self.subTest(op):
-                tensors, grad_output = inputs(op, CL3, 3, 7, outputs), narrow(RNG.normal(size=(8, 3, outputs or 7)), "f4")
-                self.assert_slopes(forward, tensors, grad_output, self.gradients(op, CL3, tensors, grad_output), 1e-3, 1e-3)
+                tensors, grad_output = (
+                    inputs(op, CL3, 3, 7, outputs),
+                    narrow(RNG.normal(size=(8, 3, outputs or 7)), "f4"),
+                )
+                self.assert_slopes(
+                    forward, tensors, grad_output, self.gradients(op, CL3, tensors, grad_output), 1e-3, 1e-3
+                )
 
 
 class Refusals(Clifford):

@@ -126,7 +126,7 @@ function engines.kernel(name, s, grid)
 end
 
 ---@class TileWork
----@field tiles number of the output
+---@field tiles Int of the output, which an estimate sees as a number
 ---@field products number multiply-adds of one
 ---@field bytes number that it loads
 ---@field stored number bytes
@@ -143,7 +143,7 @@ function engines.cycles(r, s, work)
     local arithmetic = 2 * work.products / target.flops_per_cycle[r.unit] * (slow and 1.5 or 1) * shared_reads
     local busy = block.overlapped(arithmetic, work.bytes / L2_BYTES_PER_CYCLE)
     local ends = 1500 * s.cluster ^ 0.5 + work.stored / L2_BYTES_PER_CYCLE
-    return LAUNCH_CYCLES + block.makespan(target, math.ceil(work.tiles), s.resident, function(blocks)
+    return LAUNCH_CYCLES + block.makespan(target, work.tiles --[[@as integer]], s.resident, function(blocks)
         return math.max(blocks * (busy + ends / 2), busy * (s.threads * blocks < 384 and 1.2 or 1) + ends)
     end)
 end

@@ -57,13 +57,14 @@ end
 ---Also writes the gradient of the weight, if the call has that.
 ---@param r Recipe
 ---@param prefix string
----@param v {x: View, grad_output: View, grad_x: View?, accumulates: boolean?} whether grad_x holds a part already
-function graded.backward(r, prefix, v)
+---@param v {x: View, grad_output: View, grad_x: View?}
+---@param accumulates boolean? grad_x holds a part already
+function graded.backward(r, prefix, v, accumulates)
     local links, grad_weight = links_of(r.algebra), "grad_" .. prefix .. "weight"
     if v.grad_x then
         mix.backward(r, {
             name = "clifford_linear_backward", links = links, weight = prefix .. "weight", from = v.grad_output,
-            to = v.grad_x, accumulates = v.accumulates,
+            to = v.grad_x, accumulates = accumulates,
         })
     end
     if r.p.has[grad_weight] then

@@ -39,7 +39,7 @@ local function add_pass(r)
     else
         pointwise.backward(r, v, graded.bias_gradient(r, "linear_", "grad_ys"))
     end
-    graded.backward(r, "linear_", { x = v.x, grad_output = scratch, grad_x = v.grad_x, accumulates = true })
+    graded.backward(r, "linear_", { x = v.x, grad_output = scratch, grad_x = v.grad_x }, true)
 end
 
 op.space, op.plan = recipe.op({ engines.knobs, mix.knobs, form.knobs, outer.knobs, rows.knobs }, function(r)

@@ -293,7 +293,7 @@ function outer.add(r, spec)
             local depth = #spec.links * tiles * s.tile_k / math.max(workers --[[@as integer]], 1)
             local turned = s.engine == "wgmma" and r.unit == "tf32" and s.tile_n / 4 or 0
             return engines.cycles(r, s, {
-                tiles = workers * s.tiles_mn --[[@as integer]], products = s.tile_m * s.tile_n * depth,
+                tiles = workers * s.tiles_mn, products = s.tile_m * s.tile_n * depth,
                 bytes = (s.tile_m / s.same_rows + s.tile_n / s.same_columns + turned) * depth * spec.input.size,
                 stored = 16 * s.tile_m * s.tile_n,
             })

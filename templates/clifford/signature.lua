@@ -133,10 +133,10 @@ function Declarations:gradients(features)
     local inputs = table.move(self, 1, #self, 1, {})
     self:multivectors("grad_output", features)
     for _, input in ipairs(inputs) do
-        self:add({ "grad_" .. input[1] }, {
-            shape = input.shape, shape_note = input.shape_note, strided = input.strided, max_stride = input.max_stride,
-            vector = input.strided, role = "out", optional = true,
-        })
+        self:add {
+            "grad_" .. input[1], shape = input.shape, shape_note = input.shape_note, role = "out", optional = true,
+            strided = input.strided, max_stride = input.max_stride, vector = input.strided,
+        }
     end
 end
 
