@@ -41,7 +41,7 @@ class Configs(Case):
         self.check_engines("fc_product B=139 F=40 Fo=72 tf32=true")
 
     def test_forming_products_of_halves_with_paths_that_vanish(self):
-        self.check_engines("fc_product p=1 r=1 B=139 F=72 Fo=136 dtype=f16 gate=false")
+        self.check_engines("fc_product p=1 r=1 B=139 F=72 Fo=136 dtype=bf16 gate=false")
 
     def test_forming_products_of_sixteen_blades(self):
         self.need_hopper()
@@ -60,7 +60,8 @@ class Configs(Case):
     def test_each_gradient_alone(self):
         for wanted in "grad_y", "grad_weight":
             self.check(f"fc_product_backward p=1 B=70 F=8 with=output,scale,{wanted}", 1)
-        self.check("layer_backward p=1 B=70 F=8 with=grad_linear_bias", 1)
+        self.check("layer_backward p=1 B=70 F=8 with=hidden,grad_linear_bias", 1)
+        self.check(f"layer_backward p=1 B=70 F=8 dtype=f16 fc=true normalize=false with={LAYER}", 2)
 
     def test_a_long_sum_is_made_in_parts(self):
         problem = "linear p=0 B=3 F=140000 Fo=5 dtype=f16 with=bias"

@@ -76,6 +76,12 @@ class AgainstNumPy(Clifford):
         self.check("product", CL2, inputs("product", CL2, 9, 33, dtype="f2"), 6e-4, gate=False)
         self.check("fc_product", CL3, inputs("fc_product", CL3, 70, 24, 40, dtype="bf16"), 1e-2)
 
+    def test_f16_whose_products_leave_its_range(self):
+        for size in 1e-3, 300:
+            tensors = inputs("fc_product", CL2, 9, 24, 16, dtype="f2")
+            tensors["x"], tensors["y"] = (narrow(size * widen(tensors[name]), "f2") for name in "xy")
+            self.check("fc_product", CL2, tensors, 1.5e-3, eps=1e-14)
+
     def test_tf32(self):
         self.check("fc_product", CL2, inputs("fc_product", CL2, 70, 36, 20), 1.5e-3, tf32=True, normalize=False)
         self.check("layer", CL3, inputs("layer", CL3, 70, 40), 1.5e-3, tf32=True, bias_blades="all")
@@ -172,7 +178,7 @@ class Refusals(Clifford):
         backward = {**tensors, "grad_output": tensors["x"]}
         self.refused("x has shape [4,2,8]; expected [8,2,8], for the 8 blades of Cl(3,0,0)", "fc_product", tensors)
         self.refused("Cl(3,3,0) has p + q + r = 6; expected at most 5", "fc_product q=3", tensors)
-        self.refused("no gradient is asked for; expected some of grad_weight", "fc_product_backward p=2", backward)
+        self.refused("asked for no gradient; expected some of grad_weight", "fc_product_backward p=2", backward)
         self.refused("there is no scale", "fc_product p=2 normalize=false with=scale", tensors)
         self.refused("saved together", "fc_product_backward p=2 with=grad_x", {**backward, "output": tensors["x"]})
         del backward["weight"]

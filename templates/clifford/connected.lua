@@ -3,6 +3,9 @@
 -- Forward, the planes are formed on their way to the tensor cores and never reach memory. Backward they
 -- cannot be merged before they meet x and y again, so they pass through scratch memory: first their gradients,
 -- and then, in the same place, the planes themselves, for the gradient of the weights.
+--
+-- Planes and their gradients easily leave the range of f16, even where no tensor does. So for f16 they are tf32, which
+-- has the same precision.
 local cuda = require "lib.template"
 local expr = require "lib.expr"
 local form = require "clifford.form"
@@ -41,17 +44,38 @@ local SCRATCH_TENSORS = 3 -- the planes of a pass take no more memory than so ma
 
 local connected = {}
 
+---The recipe for the matrix products, and the dtype of their operands.
+local function for_products(r)
+    if r.p.dtype == "f16" then return r:on "tf32", "f32" end
+    return r, r.p.dtype
+end
+
+local function as_operand(r, name, view)
+    local _, dtype = for_products(r)
+    if view.dtype == dtype then return view end
+    local wide = r:scratch("wide_" .. name, dtype, view.planes, view.columns)
+    rows.add(r, {
+        name = "clifford_widen_" .. name,
+        tiles = { { name = "narrow", from = view, to = wide } },
+        registers = { each = 1, fixed = 40 },
+        instructions = view.planes,
+        apply = {},
+    })
+    return wide
+end
+
 ---@param r Recipe
 ---@param v {x: View, y: View, output: View, scale: View?}
 function connected.forward(r, v)
-    local p = r.p
-    local gates = p.gate and r:scratch("gates", p.dtype, 1, p.F) or nil
+    local p, products, operand = r.p, for_products(r)
+    local x, y = as_operand(r, "x", v.x), as_operand(r, "y", v.y)
+    local gates = p.gate and r:scratch("gates", operand, 1, p.F) or nil
     if gates then
         rows.add(r, {
             name = "clifford_gates",
             tiles = {
-                { name = "x", from = recipe.first_planes(v.x, 1), to = gates },
-                { name = "y", from = recipe.first_planes(v.y, 1) },
+                { name = "x", from = recipe.first_planes(x, 1), to = gates },
+                { name = "y", from = recipe.first_planes(y, 1) },
             },
             registers = { each = 2, fixed = 40 },
             instructions = 100,
@@ -60,7 +84,7 @@ function connected.forward(r, v)
     end
     local in_place = not p.normalize or v.output.dtype == "f32"
     local product = in_place and v.output or r:scratch("product", "f32", v.output.planes, p.Fo)
-    form.add(r, { x = v.x, y = v.y, gates = gates, target = product })
+    form.add(products, { x = x, y = y, gates = gates, target = product })
     if p.normalize then norm.forward(r, { product = product, output = v.output, scale = v.scale }) end
 end
 
@@ -68,18 +92,19 @@ end
 ---@param r Recipe
 ---@return integer
 function connected.passes(r)
-    return expr.ceil_div(#r.algebra.planes, SCRATCH_TENSORS * #r.algebra.blades) --[[@as integer]]
+    local widening = r.p.dtype == "f16" and 2 or 1
+    return expr.ceil_div(widening * #r.algebra.planes, SCRATCH_TENSORS * #r.algebra.blades) --[[@as integer]]
 end
 
-local function gradient_before_norm(r, v)
+local function gradient_before_norm(r, v, operand)
     local p, blades = r.p, #r.algebra.blades
-    if not p.normalize then return v.grad_output end
+    if not p.normalize then return as_operand(r, "grad", v.grad_output) end
     local output, scale = r:tensor "output", r:tensor "scale"
     if not output then
         output, scale = r:scratch("product", "f32", blades, p.Fo), r:scratch("scales", "f32", 1, #r.algebra.grades)
         connected.forward(r, { x = v.x, y = v.y, output = output, scale = scale })
     end
-    local grad_product = r:scratch("grad_product", p.dtype, blades, p.Fo)
+    local grad_product = r:scratch("grad_product", operand, blades, p.Fo)
     norm.backward(r, { output = output, scale = scale, grad_output = v.grad_output, grad_product = grad_product })
     return grad_product
 end
@@ -92,10 +117,11 @@ function connected.backward(r, v)
     for n, plane in ipairs(algebra.planes) do
         links[n] = { input = plane.number, output = plane.blade, matrix = plane.path }
     end
-    local grad_product, planes = gradient_before_norm(r, v), r:scratch("planes", p.dtype, #links, p.F)
+    local products, operand = for_products(r)
+    local grad_product, planes = gradient_before_norm(r, v, operand), r:scratch("planes", operand, #links, p.F)
     local for_factors, for_weight = (v.grad_x or v.grad_y) and planes, p.has.grad_weight and planes or nil
     if for_factors then
-        mix.backward(r, {
+        mix.backward(products, {
             name = "clifford_grad_planes", links = links, weight = "weight", from = grad_product, to = planes,
         })
     end
@@ -111,7 +137,7 @@ function connected.backward(r, v)
         apply = CONTRACT,
     })
     if for_weight then
-        outer.add(r, { into = "grad_weight", links = links, input = planes, grad_output = grad_product })
+        outer.add(products, { into = "grad_weight", links = links, input = planes, grad_output = grad_product })
     end
 end
 

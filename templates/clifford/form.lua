@@ -39,12 +39,12 @@ local LOCATE = cuda [[
     };
 
     auto fill_a = [&](char* to, u32 tile, bool wanted) {
-        constexpr u32 width = ${piece} / sizeof(dtype);
-        using Some = Vector<dtype, width>;
+        constexpr u32 width = ${piece} / sizeof(Operand);
+        using Some = Vector<Operand, width>;
         if (!wanted || Loader::first_row() >= tile_m) return;
         const u32 plane = own_planes + tile % planes;
-        const u32 k = tile / planes * tile_k + Loader::column_byte() / sizeof(dtype);
-        auto read = [&](const dtype* from, i64 row_stride, u32 pass) {
+        const u32 k = tile / planes * tile_k + Loader::column_byte() / sizeof(Operand);
+        auto read = [&](const Operand* from, i64 row_stride, u32 pass) {
             const i64 row = min(i64(place.row) + Loader::first_row() + pass * Loader::per_pass, rows - 1);
             return load<Some>(from + row * row_stride + min(k, depth - width));
         };
@@ -64,7 +64,7 @@ local LOCATE = cuda [[
             ${read_gate}
             Some rounded;
             #pragma unroll
-            for (u32 i = 0; i < width; i++) rounded[i] = dtype(k < depth ? ${gate}values[pass][i] : 0);
+            for (u32 i = 0; i < width; i++) rounded[i] = Operand(k < depth ? ${gate}values[pass][i] : 0);
             store(Loader::place(to, pass), rounded);
         }
     };
@@ -120,6 +120,8 @@ local function derive(r, spec, c)
     if c.engine == "wgmma" and form_wgmma.serves(r, terms) then
         return form_wgmma.derive(r, spec, tile_m, tile_n, c.cluster)
     end
+
+    -- The other steps of the op may still want wgmma. With none, that config would only repeat one of mma.
     if c.engine == "wgmma" and not r.knobs.tile and not r.knobs.grad_tile then
         return nil, "wgmma forms only short sums of up to 16 blades"
     end

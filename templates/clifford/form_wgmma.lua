@@ -13,6 +13,7 @@ local schedule = require "clifford.form_schedule"
 local stage_weights = require "clifford.weights"
 
 local KERNEL = cuda [[
+    using Operand = ${operand};
     constexpr u32 tile_m = ${s.tile_m}, tile_n = ${s.tile_n}, consumers = 256;
     constexpr u32 depth = ${depth}, columns = ${columns};
 
@@ -21,7 +22,7 @@ local KERNEL = cuda [[
     constexpr u32 cluster_m = ${s.cluster_m}, cluster_n = ${s.cluster_n}, cluster = cluster_m * cluster_n;
 
     // One feed brings a chunk of K of x, y and the gates, and the other an image of weights for each team.
-    constexpr u32 chunk_row = 32 * ${s.steps}, chunk_k = chunk_row / sizeof(dtype), chunks = ceil_div(depth, chunk_k);
+    constexpr u32 chunk_row = 32 * ${s.steps}, chunk_k = chunk_row / sizeof(Operand), chunks = ceil_div(depth, chunk_k);
     constexpr u32 plane_bytes = tile_m * chunk_row, chunk_bytes = ${s.factor_planes} * plane_bytes;
     constexpr u32 image_bytes = tile_n * ${s.row_bytes}, stage_bytes = teams * image_bytes, stages = ${s.stages};
     constexpr u32 stream_stages = chunks * ${s.images};
@@ -129,7 +130,7 @@ local FORMING_TF32 = cuda [[
 ]]
 
 local FORMING_HALVES = cuda [[
-    auto at = [](const Words& words, u32 e) { return f32(bit_cast<dtype>(u16(words[e / 2] >> e % 2 * 16))); };
+    auto at = [](const Words& words, u32 e) { return f32(bit_cast<Operand>(u16(words[e / 2] >> e % 2 * 16))); };
     auto weigh = [](Words&, const Words&) {};
     auto form = [&](Words& operand, const Words& gate, auto plane) {
         auto gated = [&](u32 e) { return ${gate}plane(e); };

@@ -14,7 +14,9 @@ local trial = require "clifford.trial"
 local op = { api = 1, doc = "The product of multivectors and a linear map of them" }
 
 op.attributes = signature.attributes { "gate", "normalize", "bias_blades", "tf32", "fc" }
-op.scalars, op.dims, op.check = signature.scalars, signature.dims, signature.check "clifford.layer"
+op.scalars, op.check = signature.scalars, signature.check "clifford.layer"
+
+function op.dims(p) return p.fc and signature.dims or signature.pointwise_dims end
 
 op.tensors = signature.tensors(function(t, p)
     t:multivectors("x", "F")

@@ -12,7 +12,7 @@ local reference = require "clifford.reference"
 local rows = require "clifford.rows"
 local signature = require "clifford.signature"
 
-local PASSES = 2 -- so that all scratch memory together is less than x
+local PASSES = 2 -- so that a large batch needs less workspace than x takes
 
 local op = signature.twin(forward, "clifford.layer")
 
@@ -27,19 +27,19 @@ end)
 
 local function add_pass(r)
     local p, v = r.p, r:tensors { "x", "grad_output", "grad_x" }
-    local through_linear = v.grad_x or p.has.grad_linear_weight or p.fc and p.has.grad_linear_bias
+    local wants_grad_y = v.grad_x or p.has.grad_linear_weight or p.fc and p.has.grad_linear_bias
 
     -- One buffer holds linear(x), unless that was saved, and then its gradient.
-    local scratch = r:scratch("linear_x", p.dtype, v.x.planes, p.F)
-    v.y, v.grad_y = r:tensor "hidden" or scratch, through_linear and scratch or nil
-    if not p.has.hidden then graded.forward(r, "linear_", { x = v.x, output = scratch }) end
+    local function scratch() return r:scratch("linear_x", p.dtype, v.x.planes, p.F) end
+    v.y, v.grad_y = r:tensor "hidden" or scratch(), wants_grad_y and scratch() or nil
+    if not p.has.hidden then graded.forward(r, "linear_", { x = v.x, output = v.y }) end
     if p.fc then
         connected.backward(r, v)
-        graded.bias_backward(r, "linear_", scratch)
+        graded.bias_backward(r, "linear_", v.grad_y)
     else
         pointwise.backward(r, v, graded.bias_gradient(r, "linear_", "grad_ys"))
     end
-    graded.backward(r, "linear_", { x = v.x, grad_output = scratch, grad_x = v.grad_x }, true)
+    graded.backward(r, "linear_", { x = v.x, grad_output = v.grad_y, grad_x = v.grad_x }, true)
 end
 
 op.space, op.plan = recipe.op({ engines.knobs, mix.knobs, form.knobs, outer.knobs, rows.knobs }, function(r)

@@ -53,10 +53,10 @@ local LOCATE_MMA = cuda [[
     ${jobs}
     const Place place = place_of(blockIdx.x);
     const u32 tiles = tiles_k;
-    const dtype* const first_source = source + source_planes[place.job] * source_stride0 + place.row * source_stride1;
+    const Operand* const first_source = source + source_planes[place.job] * source_stride0 + place.row * source_stride1;
     auto image_of = [&](u32 tile) { return images_of(place) + u64(tile) * b_bytes; };
     auto fill_a = [&](char* to, u32 tile, bool wanted) {
-        const u32 k = tile * tile_k + Loader::column_byte() / sizeof(dtype);
+        const u32 k = tile * tile_k + Loader::column_byte() / sizeof(Operand);
         Loader::fill(to, [&](int row) {
             return Piece{first_source + row * source_stride1 + k, wanted && k < depth && row < rows - place.row};
         });
@@ -66,7 +66,8 @@ local LOCATE_MMA = cuda [[
 local WGMMA = cuda [[
     // Blocks stay resident. One thread has the copy engine feed them, from one tile of the output into the
     // next, and a warpgroup for each 64 rows multiplies. The blocks of a cluster share their weights.
-    constexpr u32 tile_m = ${s.tile_m}, tile_n = ${s.tile_n}, tile_k = 128 / sizeof(dtype), stages = ${s.stages};
+    using Operand = ${operand};
+    constexpr u32 tile_m = ${s.tile_m}, tile_n = ${s.tile_n}, tile_k = 128 / sizeof(Operand), stages = ${s.stages};
     constexpr u32 depth = ${depth}, columns = ${columns}, consumers = ${s.consumers};
     constexpr u32 a_bytes = tile_m * 128, b_bytes = tile_n * 128, stage_bytes = a_bytes + b_bytes;
     char* const a_tile = shared_memory();

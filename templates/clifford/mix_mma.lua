@@ -2,15 +2,17 @@
 -- alignment. Where the rows come from is the caller's affair.
 local block = require "lib.gemm.block"
 local cuda = require "lib.template"
+local dtype = require "lib.dtype"
 local engines = require "clifford.engines"
 local expr = require "lib.expr"
 local stage_weights = require "clifford.weights"
 local warp = require "lib.gemm.warp"
 
 local KERNEL = cuda [[
+    using Operand = ${operand};
     constexpr u32 tile_m = ${s.tile_m}, tile_n = ${s.tile_n}, row_bytes = ${s.row_bytes};
     constexpr u32 threads = ${s.threads}, stages = ${s.stages}, warp_m = ${s.warp_m}, warp_n = ${s.warp_n};
-    constexpr u32 depth = ${depth}, columns = ${columns}, tile_k = row_bytes / sizeof(dtype);
+    constexpr u32 depth = ${depth}, columns = ${columns}, tile_k = row_bytes / sizeof(Operand);
     constexpr u32 a_bytes = tile_m * row_bytes, b_bytes = tile_n * row_bytes;
     using Loader = TileLoader<tile_m, row_bytes, threads, ${piece}>;
     using Sums = ${sums}<warp_m, warp_n, row_bytes, ${run}>;
@@ -95,7 +97,7 @@ end
 function mix_mma.holes(name, s, from, to)
     return {
         s = s, depth = from.columns, columns = to.columns, piece = from.align, run = 16 // to.size,
-        sums = name .. "_sums", images = name .. "_weights",
+        operand = from.dtype, sums = name .. "_sums", images = name .. "_weights",
         corner = CORNER, seed = {}, write = WRITE { width = to.align // to.size },
     }
 end
@@ -108,7 +110,8 @@ end
 ---@param turned boolean? whether to transpose them
 function mix_mma.stage_weights(plan, unit, of, holes, turned)
     local s, tensor = holes.s, plan.p.tensors[of]
-    local tiles = expr.ceil_div(holes.columns, s.tile_n) * expr.ceil_div(holes.depth * tensor.size, s.row_bytes)
+    local tile_k = s.row_bytes // dtype.size[holes.operand]
+    local tiles = expr.ceil_div(holes.columns, s.tile_n) * expr.ceil_div(holes.depth, tile_k)
     stage_weights(plan, unit, {
         name = holes.images, of = of, turned = turned, depth = holes.depth, columns = holes.columns,
         images = tensor.shape[1] * tiles --[[@as integer]], tile_n = s.tile_n, row_bytes = s.row_bytes,

@@ -46,7 +46,7 @@ local DIFFERENTIATE = cuda [[
     #pragma unroll
     for (u32 k = 0; k < D; k++) {
         const f32 pull = sums[grade_of(k)] * (1.0f / columns);
-        grad.set(k, scales[grade_of(k)] * (grad[k] - squares.slope(k, values[k], pull)));
+        ${result}.set(k, scales[grade_of(k)] * (grad[k] - squares.slope(k, values[k], pull)));
     }
 ]]
 
@@ -71,16 +71,19 @@ end
 ---@param r Recipe
 ---@param v {output: View, scale: View, grad_output: View, grad_product: View}
 function norm.backward(r, v)
+    local tiles = { { name = "normed", from = v.output }, { name = "grad", from = v.grad_output } }
+    if v.grad_product.dtype ~= v.grad_output.dtype then tiles[3] = { name = "wide_grad" } end
+    tiles[#tiles].to = v.grad_product
     rows.add(r, {
         name = "clifford_norm_backward",
-        tiles = { { name = "normed", from = v.output }, { name = "grad", from = v.grad_output, to = v.grad_product } },
+        tiles = tiles,
         views = { scale = v.scale },
         registers = { each = 2, fixed = v.output.planes + 48 },
         instructions = 12 * v.output.planes,
         statistics = #r.algebra.grades,
         prepare = LOAD_SCALES,
         measure = MEASURE_GRADIENT,
-        apply = DIFFERENTIATE,
+        apply = DIFFERENTIATE { result = tiles[#tiles].name },
     })
 end
 

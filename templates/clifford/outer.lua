@@ -20,10 +20,11 @@ local warpgroup = require "lib.gemm.warpgroup"
 ---@field grad_output View
 
 local KERNEL = cuda [[
+    using Operand = ${operand};
     constexpr u32 tile_m = ${s.tile_m}, tile_n = ${s.tile_n}, tile_k = ${s.tile_k}, stages = ${s.stages};
     constexpr u32 height = ${height}, width = ${width}, tiles_mn = ${s.tiles_mn};
-    using Left = Panels<tile_k, tile_m * sizeof(dtype)>;
-    using Right = Panels<tile_k, tile_n * sizeof(dtype)>;
+    using Left = Panels<tile_k, tile_m * sizeof(Operand)>;
+    using Right = Panels<tile_k, tile_n * sizeof(Operand)>;
     constexpr u32 stage_bytes = Left::bytes + Right::bytes;
     char* const a_tile = shared_memory();
     char* const b_tile = a_tile + Left::bytes;
@@ -34,6 +35,7 @@ local KERNEL = cuda [[
     const u32 worker = blockIdx.x / tiles_mn, link_tiles = tiles_per_link;
     const u32 block_row = blockIdx.x % tiles_mn / ${s.row_step} % ${s.tiles_m} * tile_m;
     const u32 block_column = blockIdx.x % tiles_mn / ${s.column_step} % ${s.tiles_n} * tile_n;
+    // To count past 32 bits, the planes would have to fill hundreds of gigabytes.
     const u32 begin = min(worker * share, sizeof outputs * tiles_per_link);
     const u32 end = min(begin + share, sizeof outputs * tiles_per_link);
 
@@ -84,20 +86,20 @@ local MMA = cuda [[
         pipeline<stages, stage_bytes>(sums, a_tile, b_tile, count, [&](u32 stage, u32 tile) {
             const u32 at = first + min(tile, count - 1), link = at / link_tiles, first_row = at % link_tiles * tile_k;
             const int left = tile < count ? rows - first_row : 0;
-            const dtype* const a = input + inputs[link] * input_stride0 + first_row * input_stride1 + block_row;
-            const dtype* const b = grad + outputs[link] * grad_stride0 + first_row * grad_stride1 + block_column;
+            const Operand* const a = input + inputs[link] * input_stride0 + first_row * input_stride1 + block_row;
+            const Operand* const b = grad + outputs[link] * grad_stride0 + first_row * grad_stride1 + block_column;
             InputLoader::fill<Left::count>(a_tile + stage, [&](int row) {
                 return Piece{(const char*)(a + row * input_stride1) + InputLoader::column_byte(), row < left};
-            }, (height % tile_m ? height - block_row : tile_m) * sizeof(dtype));
+            }, (height % tile_m ? height - block_row : tile_m) * sizeof(Operand));
             GradLoader::fill<Right::count>(b_tile + stage, [&](int row) {
                 return Piece{(const char*)(b + row * grad_stride1) + GradLoader::column_byte(), row < left};
-            }, (width % tile_n ? width - block_column : tile_n) * sizeof(dtype));
+            }, (width % tile_n ? width - block_column : tile_n) * sizeof(Operand));
         });
     });
 ]]
 
 local WGMMA = cuda [[
-    constexpr u32 consumers = ${s.consumers}, panel_columns = 128 / sizeof(dtype), turners = ${turners};
+    constexpr u32 consumers = ${s.consumers}, panel_columns = 128 / sizeof(Operand), turners = ${turners};
     using Sums = ${sums}<Left, Right>;
     using Stages = Feed<stages, stage_bytes, consumers, ${s.cluster}>;
     Barrier* const turned = (Barrier*)(a_tile + stages * stage_bytes + Stages::barrier_bytes);
@@ -264,7 +266,7 @@ local function launch(plan, r, spec, s, pass)
     local tiles, workers = divide(r, spec, s, pass)
     local holes, height, width = tables(spec.links, matrices), spec.input.columns, spec.grad_output.columns
     holes.s, holes.height, holes.width, holes.part_width = s, height, width, math.min(2, width & -width)
-    holes.parts, holes.sums = spec.into .. "_parts", spec.into .. "_sums"
+    holes.parts, holes.sums, holes.operand = spec.into .. "_parts", spec.into .. "_sums", spec.input.dtype
     if pass.opens then plan:buffer(holes.parts, "f32", (workers + matrices - 1) * height * width) end
     scope:argument("rows", pass.rows)
     scope:argument("resumes", pass.opens and 0 or 1)

@@ -8,7 +8,8 @@ local trial = require "clifford.trial"
 
 local op = { api = 1, doc = "The geometric product of multivectors, with a weight for each feature and path" }
 
-op.attributes, op.scalars, op.dims = signature.attributes { "gate", "normalize" }, signature.scalars, signature.dims
+op.attributes = signature.attributes { "gate", "normalize" }
+op.scalars, op.dims = signature.scalars, signature.pointwise_dims
 
 op.tensors = signature.tensors(function(t)
     t:multivectors("x", "F")

@@ -106,6 +106,11 @@ function Recipe:scratch(name, dtype, planes, columns)
     }
 end
 
+---The same recipe, for steps that multiply on another unit.
+---@param unit Unit
+---@return Recipe
+function Recipe:on(unit) return setmetatable({ unit = unit }, { __index = self }) end
+
 ---@param step Step
 function Recipe:add(step)
     table.insert(self.steps, step)
@@ -153,7 +158,7 @@ function recipe.op(knobs, write)
     local written = setmetatable({}, { __mode = "k" })
     local function recipe_for(p)
         if written[p] then return written[p] end
-        signature.need_a_gradient(p)
+        signature.need_an_output(p)
         local r = setmetatable({ p = p, algebra = algebra_of(p), steps = {}, knobs = {}, buffers = {} }, Recipe)
         r.unit = p.tf32 and "tf32" or p.dtype
         r.pass = { first = 0, rows = p.B, capacity = p.B, opens = true, closes = true }
@@ -190,7 +195,7 @@ function recipe.op(knobs, write)
 
     return space, function(plan, p, c)
         local r = recipe_for(p)
-        if p.has.y or p.has.linear_weight then arithmetic.include(plan) end
+        if signature.has_product(p) then arithmetic.include(plan) end
         for _, buffer in ipairs(r.buffers) do
             plan:buffer(buffer.name, buffer.dtype, buffer.count)
         end

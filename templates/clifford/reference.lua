@@ -277,7 +277,7 @@ end
 ---@param plan Plan
 ---@return Reference
 return function(plan)
-    signature.need_a_gradient(plan.p)
+    signature.need_an_output(plan.p)
     local algebra, numbers, paths = algebra_of(plan.p), {}, {}
     local grades = #algebra.grades
     for k, blade in ipairs(algebra.blades) do

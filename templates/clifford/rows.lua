@@ -11,7 +11,7 @@ local sum_parts = require "lib.sum_parts"
 
 ---@class RowTile A tensor's rows in shared memory, which a program's code sees as the Column `name`.
 ---@field name string
----@field from View? what fills it
+---@field from View? what fills it, and gives it its dtype
 ---@field to View? where it goes afterwards
 
 ---@class Totals A program adds to `INTO_totals[n][count]`, whose sums over all rows are a tensor.
@@ -202,7 +202,7 @@ local function favourite(target, program)
             end
         end
     end
-    return best
+    return assert(best, "no block can hold a row")
 end
 
 ---Passes the tiles' views. Returns the lines that fetch them, name their columns and drain them.

@@ -54,12 +54,24 @@ signature.scalars = {
     { "eps", type = "real", default = 1e-6, min = 0, ragged = 0.5, doc = "added to each mean square" },
 }
 
+---For an op that has no Fo.
 ---@type DimSpec[]
-signature.dims = {
+signature.pointwise_dims = {
     { "B", dynamic = true, max = MAX_ROWS, default = 4096, ragged = 139, doc = "rows of the batch" },
     { "F", min = 1, max = MAX_FEATURES, like = "Fo", default = 512, doc = "features" },
+}
+
+---@type DimSpec[]
+signature.dims = {
+    signature.pointwise_dims[1],
+    signature.pointwise_dims[2],
     { "Fo", min = 1, max = MAX_FEATURES, like = "F", default = 512, doc = "output features" },
 }
+
+---Whether the op multiplies multivectors, as all but the linear ones do.
+---@param p Problem
+---@return boolean
+function signature.has_product(p) return p.has.y or p.has.linear_weight or false end
 
 ---Declares the tensors of an op, and of its backward twin.
 ---@class Declarations
@@ -156,7 +168,9 @@ end
 function signature.check(op)
     return function(p)
         if p.has.grad_weight and not p.has.weight then errors.refuse("%s: grad_weight needs a weight", op) end
-        if p.has.scale and not p.normalize then errors.refuse("%s: with normalize=false there is no scale", op) end
+        if (p.has.scale or p.has.grad_output and p.has.output) and not p.normalize then
+            errors.refuse("%s: with normalize=false there is no scale, and no use in saving the output", op)
+        end
         if p.has.grad_output and not p.has.scale ~= not p.has.output then
             errors.refuse("%s: output and scale are saved together, but only one is given", op)
         end
@@ -177,13 +191,13 @@ end
 
 ---Refuses a backward op that has nothing to compute. Its signature can be listed all the same.
 ---@param p Problem
-function signature.need_a_gradient(p)
+function signature.need_an_output(p)
     local names = {}
     for name, tensor in pairs(p.tensors) do
         if tensor.role == "out" and tensor.present then return end
         names[#names + 1] = tensor.role == "out" and name or nil
     end
-    errors.refuse("no gradient is asked for; expected some of %s", table.concat(names, ", "))
+    errors.refuse("a backward op is asked for no gradient; expected some of %s", table.concat(names, ", "))
 end
 
 return signature

@@ -2,6 +2,7 @@
 local algebra_of = require "clifford.algebra"
 local arithmetic = require "clifford.arithmetic"
 local cuda = require "lib.template"
+local signature = require "clifford.signature"
 
 local ONE_PARITY = cuda [[
     constexpr bool odd[] = {${odd}};
@@ -34,7 +35,7 @@ function trial.sample(plan, p)
         local size = name:find "weight" and #tensor.shape == 3 and 1.5 / math.sqrt(p.F) or 1.5
         if tensor.role == "in" then plan:noise(name, name == "scale" and 0.5 or -size, size) end
     end
-    local normalizes = p.normalize and (p.has.y or p.has.linear_weight)
+    local normalizes = p.normalize and signature.has_product(p)
     if algebra.indefinite and normalizes and p.has.grad_output then avoid_null_cone(plan, p, algebra) end
 end
 

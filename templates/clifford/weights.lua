@@ -6,9 +6,10 @@ local expr = require "lib.expr"
 local THREADS = 256
 
 local KERNEL = cuda [[
+    using Operand = ${operand};
     // A thread moves one slice of one column of an image: 32 bytes, or a step of K.
     constexpr u32 tile_n = ${spec.tile_n}, row_bytes = ${spec.row_bytes};
-    constexpr u32 slices = row_bytes / 32, step = 32 / sizeof(dtype);
+    constexpr u32 slices = row_bytes / 32, step = 32 / sizeof(Operand);
     constexpr i64 depth = ${spec.depth}, columns = ${spec.columns};
     const i64 item = i64(blockIdx.x) * blockDim.x + threadIdx.x, image = item / (tile_n * slices);
     const u32 slice = item % slices, own_column = item / slices % tile_n;
@@ -24,11 +25,11 @@ local KERNEL = cuda [[
     char* const to = (char*)${spec.name} + image * tile_n * row_bytes;
     #pragma unroll
     for (u32 byte = 0; byte < 32; byte += 16) {
-        Vector<dtype, step / 2> values;
+        Vector<Operand, step / 2> values;
         #pragma unroll
         for (u32 i = 0; i < step / 2; i++) {
-            const i64 k = first_k + byte / sizeof(dtype) + i;
-            values[i] = column < columns && k < depth ? from[k * ${k_stride}] : dtype(0.0f);
+            const i64 k = first_k + byte / sizeof(Operand) + i;
+            values[i] = Operand(column < columns && k < depth ? from[k * ${k_stride}] : dtype(0.0f));
             ${rounding}
         }
         const u32 row = Fragments<16, ${spec.warp_n}, ${spec.run}>::tile_row(own_column);
@@ -65,7 +66,7 @@ return function(plan, unit, spec)
         block = THREADS,
         body = KERNEL {
             spec = spec, column_stride = spec.turned and "depth" or 1, k_stride = spec.turned and 1 or "columns",
-            rounding = unit == "tf32" and ROUND or {},
+            operand = unit == "tf32" and "f32" or unit, rounding = unit == "tf32" and ROUND or {},
         },
     }
 end
