@@ -49,7 +49,7 @@ end
 function engines.mma(r, tile_m, tile_n)
     local area = tile_m * tile_n * (r.unit == "f32" and 2 or 1)
     local warps = area > 128 * 128 and 8 or 4
-    local warp_m, warp_n = warp.divide(tile_m, tile_n, warps)
+    local warp_n, warp_m = warp.divide(tile_n, tile_m, warps) -- tall, which for FMAs takes fewer registers
     assert(warp_m and warp_n)
     local s = {
         engine = "mma", tile_m = tile_m, tile_n = tile_n, row_bytes = 64, stages = 4, threads = 32 * warps, cluster = 1,
