@@ -1,5 +1,5 @@
 -- Barriers in shared memory that count copies as well as threads (mbarrier), and the copy engine (TMA).
--- They need sm_90.
+-- The copy engine needs sm_90.
 local cuda = require "lib.template"
 
 ---@type Primitive[]
@@ -13,8 +13,11 @@ return {
 
                 // One thread calls this, and the block synchronises before any other use.
                 __device__ __forceinline__ void init(u32 count) {
-                    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;\n"
-                                 "fence.proxy.async.shared::cta;" :: "r"(shared_address(this)), "r"(count) : "memory");
+                    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;"
+                                 :: "r"(shared_address(this)), "r"(count) : "memory");
+                #if __CUDA_ARCH__ >= 900
+                    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+                #endif
                 }
                 __device__ __forceinline__ void arrive() {
                     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" :: "r"(shared_address(this)) : "memory");
@@ -36,7 +39,11 @@ return {
                 // Waits while the number of the current phase, from 0, has this parity.
                 __device__ __forceinline__ void wait(u32 parity) {
                     asm volatile("{\n.reg .pred over;\n"
+                #if __CUDA_ARCH__ >= 900
                                  "again: mbarrier.try_wait.parity.shared::cta.b64 over, [%0], %1;\n"
+                #else
+                                 "again: mbarrier.test_wait.parity.shared::cta.b64 over, [%0], %1;\n"
+                #endif
                                  "@!over bra again;\n}" :: "r"(shared_address(this)), "r"(parity) : "memory");
                 }
             };

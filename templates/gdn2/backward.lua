@@ -1,0 +1,54 @@
+-- gdn2.backward: the gradients of the six inputs of gdn2.forward, and of its initial state.
+local chunk_gradients = require "gdn2.chunk_gradients"
+local reference = require "gdn2.reference"
+local scan = require "gdn2.scan"
+local scan_gradients = require "gdn2.scan_gradients"
+local signature = require "gdn2.signature"
+local space = require "gdn2.space"
+local sweep = require "gdn2.sweep"
+local tokens = require "gdn2.tokens"
+local trial = require "gdn2.trial"
+
+local op = { api = 1, doc = "The gradients of gdn2.forward" }
+
+op.attributes, op.scalars, op.dims = signature.attributes, signature.scalars, signature.sequence_dims
+
+function op.tensors(p)
+    local others = {
+        signature.states(p, "initial_state"),
+        signature.cu_seqlens,
+        signature.tokens(p, "grad_output"),
+        signature.states(p, "grad_final_state"),
+        signature.boundary_states(),
+    }
+    for _, name in ipairs(signature.SIX) do
+        others[#others + 1] = signature.tokens(p, "grad_" .. name, "out")
+    end
+    others[#others + 1] = signature.states(p, "grad_initial_state", "out")
+    return signature.tensors(p, others)
+end
+
+function op.check(p) signature.check("gdn2.backward", p) end
+
+op.space = space.backward
+
+function op.plan(plan, p, c)
+    tokens.include(plan)
+    if c.strategy == "scan" then
+        scan.both_ways(plan, p, c)
+        scan_gradients(plan, p, c)
+    else
+        sweep.both_ways(plan, p, c)
+        chunk_gradients.plan(plan, p, c)
+    end
+end
+
+function op.sample(plan, p)
+    trial.sample(plan, p)
+    if p.has.boundary_states then reference.forward(plan, p) end
+end
+
+op.reference, op.validate = reference.backward, signature.validate
+op.tolerance, op.cost = trial.tolerance, trial.cost
+
+return op

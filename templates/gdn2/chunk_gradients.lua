@@ -1,0 +1,309 @@
+-- The second half of gdn2.backward on tensor cores: the gradients that are sums over the columns of the state.
+--
+-- Given the updates and their gradients, no channel needs another. So a warp takes 16 channels over a span of chunks.
+-- It replays the state and rewinds its gradient, 16 columns at a time, and neither reaches memory.
+local chunk = require "gdn2.chunk"
+local cuda = require "lib.template"
+local expr = require "lib.expr"
+local gradients = require "gdn2.gradients"
+local tokens = require "gdn2.tokens"
+
+local chunk_gradients = {}
+
+local CHANNELS = cuda [[
+    // Two channels of four tokens, as they are in memory.
+    struct Raw {
+        u32 query[4] = {}, key[4] = {}, erase[4] = {};
+        Vector<f32, 2> log_decay[4] = {};
+
+        __device__ __forceinline__ Raw(const Gates& gates, int first, int length, int c) {
+            #pragma unroll
+            for (int i = 0; i < 4; i++) {
+                const int t = first + threadIdx.x % 4 * 4 + i;
+                if (t >= length || (K % 16 && c >= K)) continue;
+                query[i] = load<u32>(gates.queries[t] + c), key[i] = load<u32>(gates.keys[t] + c);
+                erase[i] = load<u32>(gates.erases[t] + c), log_decay[i] = load<Vector<f32, 2>>(gates.log_decays[t] + c);
+            }
+        }
+    };
+
+    // A warp's channels by a chunk's tokens.
+    struct Channels {
+        Block query, key, erase, probe;
+        Decays<4, 1> decays[2];
+
+        __device__ __forceinline__ Channels(const Raw& raw, const f32* of_query, const f32* of_key) {
+            query = make_block([&](int r, int i) { return of_query[i] * unpack(raw.query[i], r); });
+            key = make_block([&](int r, int i) { return of_key[i] * unpack(raw.key[i], r); });
+            erase = make_block([&](int r, int i) { return unpack(raw.erase[i], r); });
+            probe = make_block([&](int r, int i) { return -erase.at(r, i) * key.at(r, i); });
+            #pragma unroll
+            for (int r = 0; r < 2; r++)
+                decays[r] = Decays<4, 1>({raw.log_decay[0][r], raw.log_decay[1][r], raw.log_decay[2][r],
+                                          raw.log_decay[3][r]});
+        }
+
+        __device__ __forceinline__ Operand since(int level, Block& x) {
+            return make_block([&](int r, int i) { return x.at(r, i) * decays[r].since[level][i]; }).left();
+        }
+        __device__ __forceinline__ Operand until(int level, Block& x) {
+            return make_block([&](int r, int i) { return x.at(r, i) * decays[r].until[level][i]; }).left();
+        }
+    };
+
+    // The gradients of a chunk's links and scores, each with only the pairs that meet at a level.
+    struct Pairs {
+        Square links[levels], scores[levels];
+        f32 own_scores[chunk_tokens];
+    };
+
+    // The gradients of a chunk's factors, at first those of its Record.
+    struct Sums {
+        Block query, key, probe;
+        f32 whole[2];  // this lane's share
+
+        // Undoes the merging of groups. The gradient of a log decay is the sum of all terms that the decay is a factor
+        // of, so nothing cancels. Returns it, and leaves the gradients of the undecayed rows.
+        __device__ __forceinline__ Block descend(Channels& x, const Pairs& pairs) {
+            f32 common[2];
+            #pragma unroll
+            for (int r = 0; r < 2; r++) common[r] = x.decays[r].whole * sum_over_lanes<4>(whole[r]);
+            Block log_decay = make_block([&](int r, int) { return common[r]; });
+            auto on_rows = [&](int r, int i) {
+                return x.query.at(r, i) * query.at(r, i) + x.probe.at(r, i) * probe.at(r, i);
+            };
+            #pragma unroll
+            for (int level = levels - 1; level >= 0; level--) {
+                #pragma unroll
+                for (int r = 0; r < 2; r++) {
+                    const Decays<4, 1>& decays = x.decays[r];
+                    const int size = min(1 << level, 4);
+                    f32 terms[4] = {};  // that span the other group, at the first token of this one
+                    #pragma unroll
+                    for (int i = 0; i < 4; i++) {
+                        terms[i / size * size] += decays.in_odd_group(level, i)
+                                                      ? decays.since[level + 1][i] * on_rows(r, i)
+                                                      : decays.until[level + 1][i] * x.key.at(r, i) * key.at(r, i);
+                        query.at(r, i) *= decays.before(level, i), probe.at(r, i) *= decays.before(level, i);
+                        key.at(r, i) *= decays.after(level, i);
+                    }
+                    if (level == 3) terms[0] = sum_over_lanes<2>(terms[0]);
+                    #pragma unroll
+                    for (int first = 0; first < 4; first += size) {
+                        const f32 theirs = decays.of_other_group(level, terms, first);
+                        #pragma unroll
+                        for (int i = first; i < first + size; i++) log_decay.at(r, i) += theirs;
+                    }
+                }
+                const Operand keys = x.until(level, x.key);
+                query.add(keys, pairs.scores[level].right<false>());
+                probe.add(keys, pairs.links[level].right<false>());
+                key.add(x.since(level, x.query), pairs.scores[level].right<true>());
+                key.add(x.since(level, x.probe), pairs.links[level].right<true>());
+            }
+            const auto own = load<Vector<f32, 4>>(pairs.own_scores + threadIdx.x % 4 * 4);
+            #pragma unroll
+            for (int n = 0; n < 8; n++) {
+                const int r = n / 4, i = n % 4;
+                query.at(r, i) *= x.decays[r].since[0][i], probe.at(r, i) *= x.decays[r].since[0][i];
+                log_decay.at(r, i) += on_rows(r, i);
+                query.at(r, i) += own[i] * x.key.at(r, i), key.at(r, i) += own[i] * x.query.at(r, i);
+            }
+            return log_decay;
+        }
+    };
+
+    // 16 channels by 16 columns of what State::store_rounded wrote.
+    struct Checkpoint {
+        Vector<u32, 2> words[2];
+
+        __device__ __forceinline__ Checkpoint(const dtype* step, int tile) {
+            const u32 lane = threadIdx.x % 32, unit = lane % 4 * 8 + lane / 4 % 4 * 2 + lane / 16;
+            #pragma unroll
+            for (int h = 0; h < 2; h++) words[h] = load<Vector<u32, 2>>(step + 256 * tile + 128 * h + 4 * unit);
+        }
+        __device__ __forceinline__ Block block() const {
+            return make_block([&](int r, int i) { return unpack(words[i % 2][i / 2], r); });
+        }
+    };
+]]
+
+local KERNEL = cuda [[
+    constexpr int span = ${span}, chunks = span / chunk_tokens, crew = ${crew};
+    constexpr int steps = ceil_div(K, 16), bands = ceil_div(steps, crew), tiles = ceil_div(V, 16);
+    const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, step = blockIdx.x % bands * crew + warp;
+    const int head = blockIdx.x / bands % H, c = 16 * step + lane / 4 * 2;
+    const Sequence sequence = ${sequences}.from_piece(blockIdx.x / bands / H, span);
+    const int length = sequence.length;
+    if (!length) return;
+    const bool idle = steps % crew && step >= steps;
+    ${gates}
+
+    using Tile = char[span][32 * tiles + 16];
+    struct Shared {
+        Tile updates, grad_updates, grad_outputs;
+        Pairs pairs[chunks];
+        f32 of_query[span], of_key[span];
+    };
+    static_assert(sizeof(Shared) == ${shared});
+    Shared& shared = *(Shared*)shared_memory();
+    auto along = [&](Tile& from, int n, int tile) {
+        return fetch<false>([&](u32 row, u32 byte) { return from[16 * n + row] + 32 * tile + byte; });
+    };
+    auto down = [&](Tile& from, int n, int tile) {
+        return fetch<true>([&](u32 row, u32 byte) { return from[16 * n + row] + 32 * tile + byte; });
+    };
+
+    // Start every read.
+    auto copy = [&](Tile& to, const auto& rows) {
+        #pragma unroll 4
+        for (int n = threadIdx.x; n < span * 2 * tiles; n += 32 * crew) {
+            const int t = n / (2 * tiles), v = n % (2 * tiles) * 8;
+            copy_async<16>(to[t / 16 * 16 + row_of_token(t % 16)] + 2 * v, rows[t] + v, t < length && v < V);
+        }
+    };
+    copy(shared.updates, ${updates});
+    copy(shared.grad_updates, ${grad_updates});
+    copy(shared.grad_outputs, ${grad_outputs});
+    copy_commit();
+    const i64 checkpoint = (i64(blockIdx.x / bands) * steps + step) * (256 * tiles);
+    if (${prefetch} && !idle && lane < 2) prefetch_bytes((lane ? states : grad_states) + checkpoint, 512 * tiles);
+    if (${l2norm}) {
+        #pragma unroll
+        for (int first = 0; first < span; first += 8 * crew) {
+            const int t = first + threadIdx.x / 4;
+            const f32 of_query = shrink<4, 8>(gates.queries[t], t < min(length, span));
+            const f32 of_key = shrink<4, 8>(gates.keys[t], t < min(length, span));
+            if (t < span && lane % 4 == 0) shared.of_query[t] = of_query, shared.of_key[t] = of_key;
+        }
+        sync_block();
+    }
+    auto read = [&](int n) { return Raw(gates, n * chunk_tokens, idle ? 0 : length, c); };
+    auto channels_of = [&](const Raw& raw, int n) {
+        f32 of_query[4], of_key[4];
+        #pragma unroll
+        for (int i = 0; i < 4; i++) {
+            const int t = n * chunk_tokens + lane % 4 * 4 + i;
+            of_query[i] = f32(scale) * (${l2norm} ? shared.of_query[t] : 1), of_key[i] = ${l2norm} ? shared.of_key[t] : 1;
+        }
+        return Channels(raw, of_query, of_key);
+    };
+
+    // Each chunk's factors, as in its Record.
+    Operand queries[chunks], keys[chunks], probes[chunks];
+    f32 whole[chunks][2];
+    const Raw raws[] = {${reads}};
+    #pragma unroll
+    for (int n = 0; n < chunks; n++) {
+        Channels x = channels_of(raws[n], n);
+        queries[n] = x.since(levels, x.query), keys[n] = x.until(levels, x.key), probes[n] = x.since(levels, x.probe);
+        whole[n][0] = x.decays[0].whole, whole[n][1] = x.decays[1].whole;
+    }
+    copy_wait<0>();
+    sync_block();
+
+    // The gradients of the pairs, which all channels share.
+    for (int task = warp; task < 2 * chunks; task += crew) {
+        const int n = task / 2;
+        Block all = {};
+        #pragma unroll
+        for (int tile = 0; tile < tiles; tile++)
+            all.add(along(task % 2 ? shared.grad_outputs : shared.grad_updates, n, tile).other_side(),
+                    along(shared.updates, n, tile));
+        Square* const squares = task % 2 ? shared.pairs[n].scores : shared.pairs[n].links;
+        #pragma unroll
+        for (int level = 0; level < levels; level++)
+            squares[level].fill(make_block([&](int r, int i) { return meet(level, r, i) ? all.at(r, i) : 0; }));
+        #pragma unroll
+        for (int i = 0; i < 4; i++)
+            if (task % 2 && on_diagonal(i % 2, i)) shared.pairs[n].own_scores[lane % 4 * 4 + i] = all.at(i % 2, i);
+    }
+    sync_block();
+    if (idle) return;
+
+    // The gradients of the factors.
+    Sums sums[chunks] = {};
+    Checkpoint first(states + checkpoint, 0), last(grad_states + checkpoint, 0);
+    #pragma unroll 1
+    for (int tile = 0; tile < tiles; tile++) {
+        Block state[chunks] = {first.block()}, grad = last.block();
+        first = Checkpoint(states + checkpoint, min(tile + 1, tiles - 1));
+        last = Checkpoint(grad_states + checkpoint, min(tile + 1, tiles - 1));
+        auto faded = [&](Block& x, int n) { return make_block([&](int r, int i) { return whole[n][r] * x.at(r, i); }); };
+        #pragma unroll
+        for (int n = 1; n < chunks; n++) {
+            state[n] = faded(state[n - 1], n - 1);
+            state[n].add(keys[n - 1], down(shared.updates, n - 1, tile));
+        }
+        #pragma unroll
+        for (int n = chunks - 1; n >= 0; n--) {
+            sums[n].query.add(state[n].left(), along(shared.grad_outputs, n, tile));
+            sums[n].probe.add(state[n].left(), along(shared.grad_updates, n, tile));
+            sums[n].key.add(grad.left(), along(shared.updates, n, tile));
+            #pragma unroll
+            for (int i = 0; i < 8; i++) sums[n].whole[i / 4] += state[n].at(i / 4, i % 4) * grad.at(i / 4, i % 4);
+            if (!n) break;
+            grad = faded(grad, n);
+            grad.add(queries[n], down(shared.grad_outputs, n, tile));
+            grad.add(probes[n], down(shared.grad_updates, n, tile));
+        }
+    }
+
+    // And so of the caller's rows, which are read again. The sums move up, so that the loop can stay rolled.
+    ${results}
+    Raw raw = read(0);
+    #pragma unroll 1
+    for (int n = 0; n * chunk_tokens < min(length, span); n++) {
+        Channels x = channels_of(raw, n);
+        if (n + 1 < chunks) raw = read(n + 1);
+        Sums& own = sums[0];
+        Block log_decay = own.descend(x, shared.pairs[n]);
+        #pragma unroll
+        for (int i = 0; i < 4; i++) {
+            auto seen = [&](int r) {
+                return Seen{own.query.at(r, i), own.key.at(r, i), own.probe.at(r, i), log_decay.at(r, i)};
+            };
+            const int t = n * chunk_tokens + lane % 4 * 4 + i;
+            if (t < length && (K % 16 == 0 || c < K))
+                results.write<2>(t, c, {seen(0), seen(1)}, {x.key.at(0, i), x.key.at(1, i)},
+                                 {x.erase.at(0, i), x.erase.at(1, i)});
+        }
+        #pragma unroll
+        for (int later = 1; later < chunks; later++) sums[later - 1] = sums[later];
+    }
+]]
+
+---@param p Problem
+---@param c Config
+---@return integer bytes
+function chunk_gradients.shared(p, c)
+    local pairs_bytes = 8 * 512 + 4 * chunk.TOKENS
+    return c.span * (3 * (2 * expr.round_up(p.V, 16) + 16) + 8) + c.span // chunk.TOKENS * pairs_bytes
+end
+
+---@param plan Plan
+---@param p Problem
+---@param c Config
+function chunk_gradients.plan(plan, p, c)
+    local shared, reads, results = chunk_gradients.shared(p, c), {}, gradients.begin(plan)
+    for n = 1, c.span // chunk.TOKENS do
+        reads[n] = ("read(%d)"):format(n - 1)
+    end
+    plan:include(CHANNELS)
+    plan:kernel {
+        name = "gdn2_chunk_gradients",
+        grid = tokens.pieces(p, c.span) * p.H * expr.ceil_div(p.K, 16 * c.crew),
+        block = 32 * c.crew,
+        resident = math.max((c.span > 32 and 8 or 12) // c.crew, 1),
+        shared = shared,
+        body = KERNEL {
+            span = c.span, crew = c.crew, shared = shared, sequences = tokens.sequences(p), gates = tokens.gates,
+            updates = tokens.buffer_rows("updates", "V"), grad_updates = tokens.buffer_rows("grad_updates", "V"),
+            grad_outputs = tokens.rows "grad_output", l2norm = p.l2norm, prefetch = c.prefetch,
+            reads = table.concat(reads, ", "), results = results,
+        },
+    }
+    gradients.finish(plan)
+end
+
+return chunk_gradients

@@ -1,0 +1,132 @@
+-- The end of gdn2.backward under either strategy: from the gradients of what the recurrence saw, to those of the
+-- caller's tensors. Where heads share a query and key, or l2norm ties channels together, theirs wait in f32 for a
+-- last kernel.
+local cuda = require "lib.template"
+local expr = require "lib.expr"
+local signature = require "gdn2.signature"
+local tokens = require "gdn2.tokens"
+
+local gradients = {}
+
+local WARPS = 8
+
+local RESULTS = cuda [[
+    // What the recurrence saw of one token and channel, or its gradient. The query is scaled, and a probe is
+    // -erase * key.
+    struct Seen {
+        f32 query, key, probe, log_decay;
+    };
+
+    struct Results {
+        Rows<${element}> queries, keys;
+        Rows<dtype> erases;
+        Rows<f32> log_decays;
+        f32 scale;
+
+        // For `run` channels from c on.
+        template <int run>
+        __device__ __forceinline__ void write(int t, int c, const Seen (&grad)[run], const f32 (&key)[run],
+                                              const f32 (&erase)[run]) const {
+            f32 of_query[run], of_key[run], of_erase[run], of_log_decay[run];
+            #pragma unroll
+            for (int i = 0; i < run; i++) {
+                of_query[i] = scale * grad[i].query, of_key[i] = grad[i].key - erase[i] * grad[i].probe;
+                of_erase[i] = -key[i] * grad[i].probe, of_log_decay[i] = grad[i].log_decay;
+            }
+            put(queries[t] + c, of_query);
+            put(keys[t] + c, of_key);
+            put(erases[t] + c, of_erase);
+            put(log_decays[t] + c, of_log_decay);
+        }
+    };
+]]
+
+local DECLARATION = cuda [[
+    const Results results{
+        ${queries},
+        ${keys},
+        ${erases},
+        ${log_decays},
+        f32(scale)};
+]]
+
+local FINISH = cuda [[
+    // A warp takes a token and a group of heads.
+    constexpr int run = ${run}, passes = ceil_div(K, 32 * run);
+    const i64 task = i64(blockIdx.x) * ${warps} + threadIdx.x / 32;
+    if (task >= ${rows} * T * Hq) return;
+    const Sequence sequence{0, task / Hq / T, int(task / Hq % T), 1};
+    const int head = task % Hq * (H / Hq);
+    auto finish = [&](const dtype* row, const f32* parts, dtype* result) {
+        const f32 factor = shrink<32, run>(row, true);
+        f32 unit[passes][run] = {}, grad[passes][run] = {}, along = 0;
+        #pragma unroll
+        for (int pass = 0; pass < passes; pass++) {
+            const int c = (32 * pass + threadIdx.x % 32) * run;
+            if (c >= K) continue;
+            for (int member = 0; member < H / Hq; member++) {
+                const auto part = load<Vector<f32, run>>(parts + member * T * K + c);
+                #pragma unroll
+                for (int i = 0; i < run; i++) grad[pass][i] += part[i];
+            }
+            if (!${l2norm}) continue;
+            const auto x = load<Vector<dtype, run>>(row + c);
+            #pragma unroll
+            for (int i = 0; i < run; i++) unit[pass][i] = factor * x[i], along += unit[pass][i] * grad[pass][i];
+        }
+        if (${l2norm}) along = sum_over_lanes<32>(along);
+        #pragma unroll
+        for (int pass = 0; pass < passes; pass++) {
+            const int c = (32 * pass + threadIdx.x % 32) * run;
+            #pragma unroll
+            for (int i = 0; i < run; i++) grad[pass][i] = factor * (grad[pass][i] - along * unit[pass][i]);
+            if (c < K) put(result + c, grad[pass]);
+        }
+    };
+    ${both}
+]]
+
+local FINISH_ONE = cuda [[
+    finish(${row}[0],
+           ${parts}[0],
+           ${result}[0]);
+]]
+
+local function deferred(p) return p.l2norm or p.H > p.Hq end
+
+---Defines Results, and returns CUDA that declares `results` for `sequence` and `head`.
+---@param plan Plan
+---@return Code
+function gradients.begin(plan)
+    local waits, holes = deferred(plan.p), { erases = tokens.rows "grad_erase", log_decays = tokens.rows "grad_log_decay" }
+    for hole, name in pairs { queries = "query", keys = "key" } do
+        if waits then tokens.buffer(plan, name .. "_parts", "f32", "K") end
+        holes[hole] = waits and tokens.buffer_rows(name .. "_parts", "K") or tokens.rows("grad_" .. name)
+    end
+    plan:include(RESULTS { element = waits and "f32" or "dtype" })
+    return DECLARATION(holes)
+end
+
+---@param plan Plan
+function gradients.finish(plan)
+    local p, both = plan.p, {}
+    if not deferred(p) then return end
+    for i, name in ipairs { "query", "key" } do
+        both[i] = FINISH_ONE {
+            row = tokens.rows(name), parts = tokens.buffer_rows(name .. "_parts", "K"),
+            result = tokens.rows("grad_" .. name),
+        }
+    end
+    local rows = signature.rows(p)
+    plan:kernel {
+        name = "gdn2_finish",
+        grid = expr.ceil_div(rows * p.T * p.Hq, WARPS),
+        block = 32 * WARPS,
+        body = FINISH {
+            run = math.min(4, p.tensors.key.align // p.tensors.key.size), warps = WARPS, rows = tostring(rows),
+            l2norm = p.l2norm, both = both,
+        },
+    }
+end
+
+return gradients

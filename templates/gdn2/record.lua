@@ -1,0 +1,201 @@
+-- All that a chunk does to a state, worked out by one warp with no regard to the state or the values.
+local chunk = require "gdn2.chunk"
+local cuda = require "lib.template"
+local expr = require "lib.expr"
+local tokens = require "gdn2.tokens"
+
+local record = { WORK_BYTES = 1024 }
+
+local PANEL, WARPS = 32, 4
+
+local RECORD = cuda [[
+    constexpr int panels = ceil_div(K, 32);
+
+    // Tokens by channels.
+    struct Factors {
+        char bytes[panels][1024];
+
+        template <bool down> __device__ __forceinline__ Operand right(int step) const {
+            return fetch<down>([&](u32 row, u32 byte) {
+                return bytes[step / 2] + swizzle<64>(row, step % 2 * 32 + byte);
+            });
+        }
+    };
+
+    //     updates = solve * (news + probes * state)
+    //     output = queries * state + scores * updates
+    //     state = decay * state + keys' * updates
+    struct alignas(16) Record {
+        Factors probes, keys;
+        f32 decay[panels][4][8];  // [panel][lane % 4] is for the lane's columns of two Blocks
+        Square solve;             // transposed
+        Square scores;            // a replay needs nothing from here on
+        Factors queries;
+    };
+    constexpr u32 replay_bytes = sizeof(Record) - sizeof(Square) - sizeof(Factors);
+    static_assert(sizeof(Record) == ${bytes});
+
+    // (1 - links)^-1 by forward substitution in f32, a column to a lane. A series in the powers of the links would
+    // cancel badly where keys repeat.
+    __device__ __forceinline__ void invert(Block& links, Square& transposed, Vector<f32, 4> (*work)[4]) {
+        const u32 lane = threadIdx.x % 32;
+        sync_warp();
+        #pragma unroll
+        for (int r = 0; r < 2; r++)
+            work[lane / 4 * 2 + r][lane % 4] = {links.at(r, 0), links.at(r, 1), links.at(r, 2), links.at(r, 3)};
+        sync_warp();
+        f32 x[chunk_tokens];
+        #pragma unroll
+        for (int i = 0; i < chunk_tokens; i++) {
+            x[i] = i == lane % 16;
+            #pragma unroll
+            for (int j = 0; j < i; j += 4) {
+                const Vector<f32, 4> row = work[i][j / 4];
+                #pragma unroll
+                for (int n = 0; n < 4; n++)
+                    if (j + n < i) x[i] += row[n] * x[j + n];
+            }
+        }
+        Vector<u32, 4> words;
+        #pragma unroll
+        for (int w = 0; w < 4; w++) words[w] = lane < 16 ? pack(x[4 * w], x[4 * w + 2]) : pack(x[4 * w + 1], x[4 * w + 3]);
+        store(transposed.bytes + swizzle<32>(row_of_token(lane % 16), lane / 16 * 16), words);
+    }
+
+    __device__ __forceinline__ void prefetch_chunk(const Gates& gates, int first, int length) {
+        const int t = first + threadIdx.x % 16;
+        const bool low = threadIdx.x % 32 < 16;
+        if (t >= length) return;
+        prefetch_bytes(low ? gates.queries[t] : gates.keys[t], 2 * K);
+        prefetch_bytes(low ? (const void*)gates.erases[t] : gates.log_decays[t], low ? 2 * K : 4 * K);
+    }
+
+    // For the chunk from token `first`. A lane has two tokens, and 8 channels of each panel.
+    __device__ __forceinline__ void prepare(Record& record, const Gates& gates, int first, int length, f32 scale,
+                                            void* work) {
+        const u32 lane = threadIdx.x % 32;
+        const int token = first + lane / 4 * 2;
+        f32 of_query[2], of_key[2], own_score[2] = {};
+        #pragma unroll
+        for (int r = 0; r < 2; r++) {
+            of_query[r] = scale * shrink<4, 8>(gates.queries[token + r], token + r < length);
+            of_key[r] = shrink<4, 8>(gates.keys[token + r], token + r < length);
+        }
+        Block links[levels] = {}, scores[levels] = {};
+
+        #pragma unroll 1
+        for (int panel = 0; panel < panels; panel++) {
+            const int c = 32 * panel + lane % 4 * 8;
+            Vector<u32, 4> query[2] = {}, key[2] = {}, erase[2] = {};
+            Vector<f32, 4> log_decay[2][2] = {};
+            #pragma unroll
+            for (int r = 0; r < 2; r++) {
+                if (token + r >= length || (K % 32 && c >= K)) continue;
+                log_decay[r][0] = load<Vector<f32, 4>>(gates.log_decays[token + r] + c);
+                log_decay[r][1] = load<Vector<f32, 4>>(gates.log_decays[token + r] + c + 4);
+                query[r] = load<Vector<u32, 4>>(gates.queries[token + r] + c);
+                key[r] = load<Vector<u32, 4>>(gates.keys[token + r] + c);
+                erase[r] = load<Vector<u32, 4>>(gates.erases[token + r] + c);
+            }
+
+            // Two words make a step of the products. Each is then replaced by its factor for the whole chunk.
+            #pragma unroll
+            for (int step = 0; step < 2; step++) {
+                Operand probes[levels + 1], queries[levels + 1], keys[levels + 1];
+                #pragma unroll
+                for (int w = 2 * step; w < 2 * step + 2; w++) {
+                    auto decays_of = [&](int i) {
+                        return Decays<2, 4>({log_decay[0][step][i % 4], log_decay[1][step][i % 4]});
+                    };
+                    const Decays<2, 4> low = decays_of(2 * w), high = decays_of(2 * w + 1);
+                    if (lane < 4) put(record.decay[panel][w] + 2 * lane, {low.whole, high.whole});
+                    #pragma unroll
+                    for (int r = 0; r < 2; r++) {
+                        f32 q[2], k[2], p[2];
+                        #pragma unroll
+                        for (int i = 0; i < 2; i++) {
+                            q[i] = of_query[r] * unpack(query[r][w], i), k[i] = of_key[r] * unpack(key[r][w], i);
+                            p[i] = -unpack(erase[r][w], i) * k[i];
+                            own_score[r] += q[i] * k[i];
+                        }
+                        const int at = w % 2 * 2 + r;
+                        #pragma unroll
+                        for (int n = 0; n <= levels; n++) {
+                            probes[n].words[at] = pack(p[0] * low.since[n][r], p[1] * high.since[n][r]);
+                            queries[n].words[at] = pack(q[0] * low.since[n][r], q[1] * high.since[n][r]);
+                            keys[n].words[at] = pack(k[0] * low.until[n][r], k[1] * high.until[n][r]);
+                        }
+                        erase[r][w] = probes[levels].words[at];
+                        query[r][w] = queries[levels].words[at];
+                        key[r][w] = keys[levels].words[at];
+                    }
+                }
+                #pragma unroll
+                for (int n = 0; n < levels; n++) {
+                    links[n].add(probes[n], keys[n].other_side());
+                    scores[n].add(queries[n], keys[n].other_side());
+                }
+            }
+            #pragma unroll
+            for (int r = 0; r < 2; r++) {
+                const u32 at = swizzle<64>(lane / 4 + 8 * r, lane % 4 * 16);
+                store(record.probes.bytes[panel] + at, erase[r]);
+                store(record.queries.bytes[panel] + at, query[r]);
+                store(record.keys.bytes[panel] + at, key[r]);
+            }
+        }
+
+        auto merge = [](Block (&by_level)[levels], const f32 (&diagonal)[2]) {
+            return make_block([&](int row, int column) {
+                f32 x = on_diagonal(row, column) ? diagonal[row] : 0;
+                #pragma unroll
+                for (int n = 0; n < levels; n++) x = meet(n, row, column) ? by_level[n].at(row, column) : x;
+                return x;
+            });
+        };
+        record.scores.fill(merge(scores, {sum_over_lanes<4>(own_score[0]), sum_over_lanes<4>(own_score[1])}));
+        Block all_links = merge(links, {});
+        invert(all_links, record.solve, (Vector<f32, 4>(*)[4])work);
+    }
+]]
+
+local KERNEL = cuda [[
+    const i64 task = i64(blockIdx.x) * ${warps} + threadIdx.x / 32;
+    if (task >= record_count) return;
+    const Sequence sequence = ${sequences}.from_piece(task / H, chunk_tokens);
+    if (!sequence.length) return;
+    const int head = task % H;
+    ${gates}
+    if (${prefetch}) prefetch_chunk(gates, 0, sequence.length);
+    prepare(((Record*)records)[task], gates, 0, sequence.length, scale, shared_memory() + threadIdx.x / 32 * ${work});
+]]
+
+---@param p Problem
+---@return integer
+function record.bytes(p) return expr.ceil_div(p.K, PANEL) * (3 * 1024 + 4 * PANEL) + 2 * 512 end
+
+---@param plan Plan
+function record.include(plan) plan:include(RECORD { bytes = record.bytes(plan.p) }) end
+
+---Prepares every chunk at once, into the buffer `records`.
+---@param plan Plan
+---@param p Problem
+---@param c Config
+function record.prepare_all(plan, p, c)
+    local count = tokens.pieces(p, chunk.TOKENS) * p.H
+    plan:buffer("records", "u8", count * record.bytes(p))
+    plan:argument("record_count", count)
+    plan:kernel {
+        name = "gdn2_prepare",
+        grid = expr.ceil_div(count, WARPS),
+        block = 32 * WARPS,
+        resident = 4,
+        shared = WARPS * record.WORK_BYTES,
+        body = KERNEL {
+            warps = WARPS, work = record.WORK_BYTES, sequences = tokens.sequences(p), gates = tokens.gates,
+            prefetch = c.prefetch,
+        },
+    }
+end
+
+return record

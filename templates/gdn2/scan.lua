@@ -1,0 +1,314 @@
+-- The recurrence as it is written, token by token in f32, with the state in registers. A block has some columns of
+-- one head, and `lanes` lanes share a run of them.
+local cuda = require "lib.template"
+local expr = require "lib.expr"
+local signature = require "gdn2.signature"
+local tokens = require "gdn2.tokens"
+
+local scan = {}
+
+local SCAN = cuda [[
+    constexpr int lanes = ${lanes}, run = ${run}, warps = ${warps}, staged = ${staged};
+    constexpr int across = 32 / lanes, width = warps * across * run, slices = ceil_div(V, width);
+    constexpr int held = 4 * ceil_div(K, 4 * lanes), channels = held * lanes;
+
+    // In shared memory. A probe is -erase * key, and `given` is write * value or the gradient of the output.
+    struct alignas(16) Token {
+        f32 decay[channels], probe[channels], key[channels], query[channels], given[width];
+    };
+
+    // A thread's share of the state, or of its gradient.
+    struct Scan {
+        f32 state[held][run];
+        int place, column, down;  // of its run in the block and in the head, and of itself among the `lanes`
+
+        __device__ __forceinline__ Scan(int slice)
+            : place((threadIdx.x / 32 * across + threadIdx.x % across) * run), column(slice * width + place),
+              down(threadIdx.x % 32 / across) {}
+
+        __device__ __forceinline__ int channel(int i) const { return (i / 4 * lanes + down) * 4 + i % 4; }
+        __device__ __forceinline__ bool writes() const { return down == 0 && column < V; }
+
+        // Null stands for zeros.
+        __device__ __forceinline__ void load_state(const f32* from, i64 pitch = V) {
+            #pragma unroll
+            for (int i = 0; i < held; i++) {
+                Vector<f32, run> x = {};
+                if (from && channel(i) < K && column < V) x = load<decltype(x)>(from + channel(i) * pitch + column);
+                #pragma unroll
+                for (int j = 0; j < run; j++) state[i][j] = x[j];
+            }
+        }
+        __device__ __forceinline__ void store_state(f32* to, i64 pitch = V) const {
+            #pragma unroll
+            for (int i = 0; i < held; i++)
+                if (to && channel(i) < K && column < V) put(to + channel(i) * pitch + column, state[i]);
+        }
+
+        template <class Visit> __device__ __forceinline__ void each(const f32* by_channel, Visit visit) {
+            #pragma unroll
+            for (int i = 0; i < held; i += 4) {
+                const auto x = load<Vector<f32, 4>>(by_channel + channel(i));
+                #pragma unroll
+                for (int n = 0; n < 4 * run; n++) visit(state[i + n / run][n % run], x[n / run], n % run);
+            }
+        }
+        __device__ __forceinline__ void fade(const f32* decay) {
+            each(decay, [](f32& element, f32 x, int) { element *= x; });
+        }
+        // state += row * values'
+        __device__ __forceinline__ void add(const f32* row, const f32* values) {
+            each(row, [&](f32& element, f32 x, int j) { element += x * values[j]; });
+        }
+        // sums = state' * row
+        __device__ __forceinline__ void read(const f32* row, f32 (&sums)[run]) {
+            f32 own[run] = {};
+            each(row, [&](f32& element, f32 x, int j) { own[j] += x * element; });
+            #pragma unroll
+            for (int j = 0; j < run; j++) sums[j] = sum_over_lanes<lanes, across>(own[j]);
+        }
+
+        // A warp brings a token into shared memory. `given(t, column)` reads one of its elements.
+        template <class Given>
+        __device__ __forceinline__ void stage(Token& token, int t, const Gates& gates, f32 scale, Given given) const {
+            const f32 of_query = scale * shrink<32, 1>(gates.queries[t], true);
+            const f32 of_key = shrink<32, 1>(gates.keys[t], true);
+            constexpr int passes = ceil_div(channels, 32);
+            f32 query[passes] = {}, key[passes] = {}, erase[passes] = {}, log_decay[passes] = {};
+            #pragma unroll
+            for (int i = 0; i < passes; i++) {
+                const int c = 32 * i + threadIdx.x % 32;
+                if (c >= K) continue;
+                query[i] = gates.queries[t][c], key[i] = gates.keys[t][c];
+                erase[i] = gates.erases[t][c], log_decay[i] = gates.log_decays[t][c];
+            }
+            #pragma unroll
+            for (int first = 0; first < width; first += 32) {
+                const int i = first + threadIdx.x % 32, v = column - place + i;
+                if (i < width) token.given[i] = v < V ? given(t, v) : 0;
+            }
+            #pragma unroll
+            for (int i = 0; i < passes; i++) {
+                const int c = 32 * i + threadIdx.x % 32;
+                if (c >= channels) continue;
+                token.query[c] = query[i] * of_query, token.key[c] = key[i] * of_key;
+                token.probe[c] = -erase[i] * (key[i] * of_key), token.decay[c] = expf(log_decay[i]);
+            }
+        }
+
+        // Calls visit(t, token) for so many tokens, from the first or from the last.
+        template <bool backwards, class Given, class Visit>
+        __device__ __forceinline__ void walk(int length, const Gates& gates, f32 scale, Given given, Visit visit) {
+            Token* const tokens = (Token*)shared_memory();
+            auto nth = [&](int n) { return backwards ? length - 1 - n : n; };
+            for (int done = 0; done < length; done += staged) {
+                const int count = min(length - done, staged);
+                if (done) sync_block();
+                for (int i = threadIdx.x / 32; i < count; i += warps)
+                    stage(tokens[i], nth(done + i), gates, scale, given);
+                sync_block();
+                for (int i = 0; i < count; i++) visit(nth(done + i), tokens[i]);
+            }
+        }
+
+        // Calls before(t) and after(t, token, update) around each token.
+        template <class Before, class After>
+        __device__ __forceinline__ void advance(int length, const Gates& gates, f32 scale, Rows<const dtype> values,
+                                                Rows<const dtype> writes, Before before, After after) {
+            auto news = [&](int t, int v) { return f32(writes[t][v]) * f32(values[t][v]); };
+            walk<false>(length, gates, scale, news, [&](int t, const Token& token) {
+                f32 update[run];
+                before(t);
+                fade(token.decay);
+                read(token.probe, update);
+                #pragma unroll
+                for (int j = 0; j < run; j++) update[j] += token.given[place + j];
+                add(token.key, update);
+                after(t, token, update);
+            });
+        }
+    };
+]]
+
+local OPENING = cuda [[
+    const int head = block / slices % H;
+    ${gates}
+    const auto values = ${values};
+    const auto writes = ${writes};
+    Scan scan(block % slices);
+]]
+
+local FORWARD = cuda [[
+    const u32 block = blockIdx.x;
+    const Sequence sequence = ${sequences}[block / slices / H];
+    ${opening}
+    const auto outputs = ${outputs};
+    ${load}
+    f32* const boundaries = ${boundaries};
+    scan.advance(sequence.length, gates, scale, values, writes,
+        [&](int t) {
+            if (boundaries && t % ${chunk} == 0) scan.store_state(boundaries + i64(t / ${chunk}) * (K * V));
+        },
+        [&](int t, const Token& token, const f32*) {
+            f32 answer[run];
+            scan.read(token.query, answer);
+            if (scan.writes()) put(outputs[t] + scan.column, answer);
+        });
+    if (boundaries) scan.store_state(boundaries + ceil_div(T, ${chunk}) * (K * V));
+    ${store}
+]]
+
+local LOAD_SLOT = cuda [[
+    const i64 slot = has_slots ? slots[sequence.number] : sequence.number;
+    if (slot < 0 || slot >= pool) {
+        for (int t = 0; t < T && scan.writes(); t++) put<dtype, run>(outputs[t] + scan.column, {});
+        return;
+    }
+    f32* const own = state + slot * state_stride0 + head * state_stride1;
+    scan.load_state(own, state_stride2);
+]]
+
+-- It finds the updates, and the state before each span.
+local REPLAY = cuda [[
+    const u32 block = blockIdx.x - rewinders;
+    const i64 number = block / slices / H;
+    const Sequence sequence = ${from_boundaries} ? sequences.from_piece(number, span) : sequences[number];
+    ${opening}
+    const auto results = ${updates};
+    const f32* const first = ${first};
+    const i64 piece = sequences.first_piece(sequence.number, span);
+    scan.load_state(${from_boundaries} ? first + i64(sequence.begin / span) * (K * V) : first);
+    scan.advance(${from_boundaries} ? min(sequence.length, span) : sequence.length, gates, scale, values, writes,
+        [&](int t) {
+            if (!${from_boundaries} && t % span == 0)
+                scan.store_state(states + ((piece + t / span) * H + head) * (K * V));
+        },
+        [&](int t, const Token&, const f32 (&update)[run]) {
+            if (scan.writes()) put(results[t] + scan.column, update);
+        });
+]]
+
+-- It finds the gradients of the updates, and that of the state after each span.
+local REWIND = cuda [[
+    const u32 block = blockIdx.x;
+    const Sequence sequence = sequences[block / slices / H];
+    ${opening}
+    const auto grad_outputs = ${grad_outputs};
+    const auto grad_values = ${grad_values};
+    const auto grad_writes = ${grad_writes};
+    const auto results = ${grad_updates};
+    const i64 piece = sequences.first_piece(sequence.number, span);
+    scan.load_state(${last});
+    auto given = [&](int t, int v) { return f32(grad_outputs[t][v]); };
+    scan.walk<true>(sequence.length, gates, scale, given, [&](int t, const Token& token) {
+        if (t % span == span - 1 || t == sequence.length - 1)
+            scan.store_state(grad_states + ((piece + t / span) * H + head) * (K * V));
+        Vector<dtype, run> value = {}, write = {};
+        if (scan.writes()) value = load<decltype(value)>(values[t] + scan.column);
+        if (scan.writes()) write = load<decltype(write)>(writes[t] + scan.column);
+        f32 grad[run], of_value[run], of_write[run];
+        scan.add(token.query, token.given + scan.place);
+        scan.read(token.key, grad);
+        scan.add(token.probe, grad);
+        scan.fade(token.decay);
+        if (!scan.writes()) return;
+        #pragma unroll
+        for (int j = 0; j < run; j++) of_value[j] = grad[j] * write[j], of_write[j] = grad[j] * value[j];
+        put(results[t] + scan.column, grad);
+        put(grad_values[t] + scan.column, of_value);
+        put(grad_writes[t] + scan.column, of_write);
+    });
+    scan.store_state(${first});
+]]
+
+local BOTH_WAYS = cuda [[
+    // Neither direction needs the other.
+    constexpr int span = ${span};
+    const Sequences sequences = ${sequences};
+    if (blockIdx.x < rewinders) {
+        ${rewind}
+    } else {
+        ${replay}
+    }
+]]
+
+---@class ScanShape
+---@field lanes integer
+---@field run integer
+---@field warps integer
+---@field held integer channels in a thread
+---@field width integer columns in a block
+---@field slices integer blocks for a head
+---@field staged integer tokens in shared memory
+---@field shared integer bytes
+
+---@param p Problem
+---@param c Config
+---@return ScanShape
+function scan.shape(p, c)
+    local held, width = 4 * expr.ceil_div(p.K, 4 * c.lanes), c.warps * 32 // c.lanes * c.run
+    local staged = p.has.state and 4 or 8
+    return {
+        lanes = c.lanes, run = c.run, warps = c.warps, held = held, width = width, slices = expr.ceil_div(p.V, width),
+        staged = staged, shared = staged * expr.round_up(4 * (4 * held * c.lanes + width), 16),
+    }
+end
+
+local function opening()
+    return OPENING { gates = tokens.gates, values = tokens.rows "value", writes = tokens.rows "write" }
+end
+
+local function launch(plan, shape, name, heads, body)
+    plan:include(SCAN(shape))
+    plan:kernel {
+        name = name, grid = heads * shape.slices, block = 32 * shape.warps, shared = shape.shared, body = body,
+    }
+end
+
+---gdn2.forward or gdn2.step.
+---@param plan Plan
+---@param p Problem
+---@param c Config
+function scan.forward(plan, p, c)
+    local step = p.has.state
+    launch(plan, scan.shape(p, c), step and "gdn2_step" or "gdn2_scan", signature.sequences(p) * p.H, FORWARD {
+        sequences = tokens.sequences(p), opening = opening(), outputs = tokens.rows "output",
+        boundaries = tokens.state(p, "boundary_states"), chunk = step and 1 or p.chunk,
+        load = step and LOAD_SLOT or ("scan.load_state(%s);"):format(tokens.state(p, "initial_state")),
+        store = ("scan.store_state(%s);"):format(step and "own, state_stride2" or tokens.state(p, "final_state")),
+    })
+end
+
+---Whether the caller has the very states that a replay would keep. Then all spans are replayed at once.
+---@param p Problem
+---@param c Config
+---@return boolean
+function scan.from_boundaries(p, c) return p.has.boundary_states and p.chunk == c.span end
+
+---The first half of gdn2.backward. It leaves `updates`, `states` and their gradients for scan_gradients.lua.
+---@param plan Plan
+---@param p Problem
+---@param c Config
+function scan.both_ways(plan, p, c)
+    local shape, spans, from_boundaries = scan.shape(p, c), tokens.pieces(p, c.span), scan.from_boundaries(p, c)
+    local sequences = signature.sequences(p)
+    tokens.buffer(plan, "updates", "f32", "V")
+    tokens.buffer(plan, "grad_updates", "f32", "V")
+    plan:buffer("states", "f32", from_boundaries and 0 or spans * p.H * p.K * p.V)
+    plan:buffer("grad_states", "f32", spans * p.H * p.K * p.V)
+    plan:argument("rewinders", sequences * p.H * shape.slices)
+    launch(plan, shape, "gdn2_scans", (sequences + (from_boundaries and spans or sequences)) * p.H, BOTH_WAYS {
+        span = c.span, sequences = tokens.sequences(p),
+        replay = REPLAY {
+            opening = opening(), from_boundaries = from_boundaries, first = tokens.first_state(p),
+            updates = tokens.buffer_rows("updates", "V"),
+        },
+        rewind = REWIND {
+            opening = opening(), grad_outputs = tokens.rows "grad_output", grad_values = tokens.rows "grad_value",
+            grad_writes = tokens.rows "grad_write", grad_updates = tokens.buffer_rows("grad_updates", "V"),
+            last = tokens.state(p, "grad_final_state"), first = tokens.state(p, "grad_initial_state"),
+        },
+    })
+end
+
+return scan

@@ -1,0 +1,149 @@
+-- The configs of the Gated DeltaNet-2 ops: which are legal, and a rough time for each.
+local chunk = require "gdn2.chunk"
+local chunk_gradients = require "gdn2.chunk_gradients"
+local expr = require "lib.expr"
+local scan = require "gdn2.scan"
+local signature = require "gdn2.signature"
+local sweep = require "gdn2.sweep"
+
+local function scans(c) return rawget(c, "strategy") ~= "chunked" end
+local function chunked(c) return not scans(c) end
+
+local STRATEGY = { "strategy", { "chunked", "scan" }, doc = "16 tokens at a time on tensor cores, or one in f32" }
+local WARPS = { "warps", { 4, 8, 2, 1 }, doc = "of a block, which share out its columns of the state" }
+local SCAN_KNOBS = {
+    { "lanes", { 8, 16, 4, 32 }, when = scans, doc = "that share the channels of a column" },
+    { "run", { 4, 2, 1 }, when = scans, doc = "columns in a thread" },
+}
+local CHUNKED_KNOBS = {
+    { "columns", { 16, 32 }, when = chunked, doc = "in a warp" },
+    { "fused", { true, false }, when = chunked, doc = "each block prepares its own chunks" },
+    { "feeders", { 1, 2, 4, 6, 8 }, when = chunked, doc = "warps that prepare or copy chunks" },
+    { "stages", { 2, 3, 4, 6, 8, 10 }, when = chunked, doc = "chunks in shared memory" },
+    { "prefetch", { true, false }, when = chunked, doc = "ask L2 for whole rows before reading their parts" },
+}
+local BACKWARD_KNOBS = {
+    { "span", { 64, 32 }, doc = "tokens between the states that are kept" },
+    { "crew", { 4, 8, 2 }, when = chunked, doc = "warps of 16 channels in a block of the gradients" },
+}
+
+local REGISTERS, MOST_REGISTERS = 65536, 255
+local PREPARING = 128 -- registers
+
+local function least_alignment(p, measure)
+    local least = math.maxinteger
+    for _, tensor in pairs(p.tensors) do
+        if tensor.present and tensor.spec.vector then least = math.min(least, measure(tensor)) end
+    end
+    return least
+end
+
+local function scan_registers(shape) return shape.held * shape.run + 56 end
+
+local function scan_objection(p, c)
+    local shape = scan.shape(p, c)
+    local widest = least_alignment(p, function(tensor)
+        return tensor.spec.shape:find "V$" and tensor.align // tensor.size or math.maxinteger
+    end)
+    if c.run > widest then return "the columns are not aligned to so long a run" end
+    if shape.held * c.run > 128 then return "the state does not fit in registers" end
+    if c.lanes > 4 and 2 * c.lanes >= p.K then return "half of the lanes would have no channels" end
+    if c.warps > 1 and shape.width >= 2 * p.V then return "half of the warps would have no columns" end
+end
+
+local function sweep_registers(p, c)
+    local carrying = expr.round_up(p.K, 16) * c.columns // 32 + 40 + c.columns
+    return math.max(carrying, c.fused and PREPARING or 0)
+end
+
+local function chunked_objection(p, c)
+    if p.dtype == "f32" then return "f32 is exact, so it stays off the tensor cores" end
+    if least_alignment(p, function(tensor) return tensor.align end) < 16 then
+        return "the chunked form takes rows that are aligned to 16 bytes"
+    end
+    if p.has.boundary_states and not p.has.grad_output and p.chunk % chunk.TOKENS ~= 0 then
+        return "the chunked form has a state only at every 16th token"
+    end
+    if c.warps * c.columns > 16 and c.warps * c.columns >= 2 * p.V then return "half of the columns would be unused" end
+    if c.feeders > c.stages then return "a feeder needs a stage of its own" end
+    if c.fused and c.stages > c.feeders + 4 then return "more stages would stay empty" end
+    if c.feeders ~= 2 and (c.feeders > 2) ~= c.fused then return "preparing takes more warps than copying" end
+    local threads = 32 * expr.round_up(c.warps + c.feeders, 4)
+    if sweep_registers(p, c) > math.min(REGISTERS // threads, MOST_REGISTERS) then
+        return "the state does not fit in registers"
+    end
+    if sweep.shape(p, c).shared > p.target.shared_per_block then return "the stages do not fit in shared memory" end
+    if not p.has.grad_output then return end
+    if c.crew > 2 and 16 * c.crew >= 2 * p.K then return "half of the crew would have no channels" end
+    if chunk_gradients.shared(p, c) > p.target.shared_per_block then return "a span does not fit in shared memory" end
+end
+
+local function legal(p, c)
+    local why = (scans(c) and scan_objection or chunked_objection)(p, c)
+    return not why, why
+end
+
+---Cycles for blocks that each take `alone` with a multiprocessor to themselves, and `busy` of its time otherwise.
+local function in_waves(p, blocks, threads, registers, shared, alone, busy)
+    local target = p.target
+    local resident = math.max(1, math.min(32, target.threads_per_multiprocessor // threads,
+        REGISTERS // (threads * registers), target.shared_per_multiprocessor // (shared + 1024)))
+    local each = math.ceil(blocks / target.multiprocessors)
+    return math.max(math.ceil(each / resident) * alone, each * busy) + 0.1 * (alone + each * busy)
+end
+
+local function memory_cycles(p, bytes) return bytes / (0.85 * p.target.bytes_per_second) * p.target.hertz end
+
+local function scan_cycles(p, c, heads, length)
+    local shape, directions = scan.shape(p, c), p.has.grad_output and 2 or 1
+    local shuffles = math.log(c.lanes, 2)
+    local issue = shape.held * (4 * c.run + 2) + 4 * c.run * shuffles + 20 + 0.8 * p.K / c.warps
+    local alone = 3000 + length * (issue + 60 * shuffles + 800 / math.min(c.warps, shape.staged))
+    local cycles = in_waves(p, heads * shape.slices * directions, 32 * c.warps, scan_registers(shape), shape.shared,
+        alone, length * issue * c.warps / 4)
+    local segment = 4 * c.run * 32 // c.lanes -- bytes of a row of the state that a warp reads together
+    cycles = cycles + memory_cycles(p, 8.0 * heads * p.K * p.V) * (1 + 4 / segment + 0.01 * shape.slices)
+    if directions == 1 then return cycles end
+    local again = scan.from_boundaries(p, c) and 0.5 or 1
+    return cycles + heads * length * p.K * p.V * (0.12 + 4 * again / c.span) / p.target.multiprocessors
+end
+
+local function chunked_cycles(p, c, heads, length)
+    local shape, directions = sweep.shape(p, c), p.has.grad_output and 2 or 1
+    local chunks, steps, tall = math.ceil(length / chunk.TOKENS), p.K / 16, c.columns / 16
+    local carry, prepare = 250 + 45 * steps * tall, 2000 + 900 * steps
+    local feed = c.fused and prepare / math.min(c.feeders, c.stages - 1) or 1500 / (c.stages - 1) + 100 / c.feeders
+    local busy = c.warps * (20 + steps * (10 + 6 * tall)) + (c.fused and 100 * steps or 35 * steps)
+    local sweeps = in_waves(p, heads * shape.slices * directions, 32 * (c.warps + c.feeders), sweep_registers(p, c),
+        shape.shared, 4000 + chunks * (math.max(carry, feed) + 0.1 * feed), chunks * busy)
+    local rows = 1.0 * heads * length
+    local read = directions * (c.fused and 10 or 7) * p.K * (1 + 0.05 * shape.slices) + (directions * 10 - 4) * p.V
+    local cycles = math.max(sweeps, memory_cycles(p, rows * read)) + 0.1 * sweeps
+    if not c.fused then cycles = cycles + prepare + memory_cycles(p, rows * 17 * p.K) end
+    if directions == 2 then
+        local bytes = 20 * p.K + 6 * p.V + 8 * p.K * p.V / c.span
+        cycles = cycles + memory_cycles(p, rows * bytes) * (c.crew == 4 and 1.2 or 1.3)
+    end
+    return cycles * (c.prefetch and 1 or 1.05)
+end
+
+local function estimate(p, c)
+    local sequences = math.max(signature.sequences(p), 1)
+    local length = p.has.cu_seqlens and p.T / sequences or p.T
+    return (scans(c) and scan_cycles or chunked_cycles)(p, c, sequences * p.H, length)
+end
+
+local function space(...)
+    local knobs = {}
+    for _, list in ipairs { ... } do
+        table.move(list, 1, #list, #knobs + 1, knobs)
+    end
+    return { version = 1, knobs = knobs, legal = legal, estimate = estimate }
+end
+
+---@type table<string, Space>
+return {
+    step = space({ WARPS }, SCAN_KNOBS),
+    forward = space({ STRATEGY, WARPS }, SCAN_KNOBS, CHUNKED_KNOBS),
+    backward = space({ STRATEGY, WARPS }, SCAN_KNOBS, CHUNKED_KNOBS, BACKWARD_KNOBS),
+}

@@ -1,0 +1,164 @@
+-- Where a kernel's tokens are: the sequences of a batch, packed or not, and the rows that one head has in each tensor.
+local cuda = require "lib.template"
+local expr = require "lib.expr"
+local signature = require "gdn2.signature"
+
+local tokens = {}
+
+local SEQUENCES = cuda [[
+    // `length` tokens from `begin`, in one row of the batch.
+    struct Sequence {
+        i64 number, row;
+        int begin, length;
+    };
+
+    // Whatever `cuts` holds, each sequence lies within the tensors, and its pieces within their scratch.
+    struct Sequences {
+        static constexpr bool packed = ${packed};
+        const i32* cuts;
+        i64 count, tokens;
+
+        __device__ __forceinline__ int cut(i64 s) const { return min(max(cuts[s], 0), int(tokens)); }
+        __device__ __forceinline__ Sequence operator[](i64 s) const {
+            if (!packed) return {s, s, 0, int(tokens)};
+            return {s, 0, cut(s), max(cut(s + 1) - cut(s), 0)};
+        }
+
+        // Pieces of `size` tokens are numbered through all sequences. Leaving out a number or none after each packed
+        // one spares a prefix sum.
+        __device__ __forceinline__ i64 first_piece(i64 s, int size) const {
+            return packed ? cut(s) / size + s : s * ceil_div(tokens, size);
+        }
+
+        // The tokens of a piece, and all that follow in their sequence. A number that was left out has none.
+        __device__ __forceinline__ Sequence from_piece(i64 piece, int size) const {
+            i64 s = packed ? 0 : piece / ceil_div(tokens, size);
+            for (i64 beyond = count; packed && beyond - s > 1;) {
+                const i64 middle = (s + beyond) / 2;
+                (first_piece(middle, size) <= piece ? s : beyond) = middle;
+            }
+            const Sequence whole = (*this)[s];
+            const i64 skipped = (piece - first_piece(s, size)) * size;
+            if (skipped < 0 || skipped >= whole.length) return {s, 0, 0, 0};
+            return {s, whole.row, whole.begin + int(skipped), whole.length - int(skipped)};
+        }
+    };
+
+    // One head's rows of a tensor, from the first token of a Sequence.
+    template <class Element> struct Rows {
+        Element* first;
+        i64 stride;
+
+        __device__ __forceinline__ Rows(Element* tensor, const Sequence& sequence, i64 head, i64 by_row, i64 by_token,
+                                        i64 by_head)
+            : first(tensor + sequence.row * by_row + sequence.begin * by_token + head * by_head), stride(by_token) {}
+        __device__ __forceinline__ Element* operator[](int token) const { return first + token * stride; }
+    };
+
+    template <class Element, int count> __device__ __forceinline__ void put(Element* to, const f32 (&values)[count]) {
+        Vector<Element, count> rounded;
+        #pragma unroll
+        for (int i = 0; i < count; i++) rounded[i] = Element(values[i]);
+        store(to, rounded);
+    }
+
+    // Over `lanes` lanes that lie `apart`. Each gets the same bits.
+    template <int lanes, int apart = 1> __device__ __forceinline__ f32 sum_over_lanes(f32 x) {
+        #pragma unroll
+        for (int reach = apart; reach < lanes * apart; reach *= 2) x += warp_shuffle(x, threadIdx.x ^ reach);
+        return x;
+    }
+
+    // What a row of query or key is multiplied by. `lanes` neighbours read it together, in runs.
+    template <int lanes, int run> __device__ __forceinline__ f32 shrink(const dtype* row, bool real) {
+        if (!${l2norm}) return 1;
+        f32 squares = 0;
+        #pragma unroll
+        for (int first = 0; first < K; first += lanes * run) {
+            const int c = first + threadIdx.x % lanes * run;
+            Vector<dtype, run> x = {};
+            if (real && c < K) x = load<Vector<dtype, run>>(row + c);
+            #pragma unroll
+            for (int i = 0; i < run; i++) squares += f32(x[i]) * f32(x[i]);
+        }
+        return 1 / sqrtf(sum_over_lanes<lanes>(squares) + 1e-6f);
+    }
+
+    // The rows with an element for each channel.
+    struct Gates {
+        Rows<const dtype> queries, keys, erases;
+        Rows<const f32> log_decays;
+    };
+]]
+
+---@param plan Plan
+function tokens.include(plan)
+    plan:include(SEQUENCES { packed = plan.p.has.cu_seqlens or false, l2norm = plan.p.l2norm })
+end
+
+---CUDA for the call's Sequences.
+---@param p Problem
+---@return string
+function tokens.sequences(p) return p.has.cu_seqlens and "Sequences{cu_seqlens, S, T}" or "Sequences{nullptr, B, T}" end
+
+---How many numbers Sequences::first_piece deals out.
+---@param p Problem
+---@param size integer
+---@return Int
+function tokens.pieces(p, size)
+    if not p.has.cu_seqlens then return p.B * expr.ceil_div(p.T, size) end
+    return (p.T // size + p.S) * expr.min(p.S, 1)
+end
+
+---CUDA for the Rows that `sequence` and `head` have in a tensor.
+---@param name string
+---@return string
+function tokens.rows(name)
+    local head = (name:find "query$" or name:find "key$") and "head / (H / Hq)" or "head"
+    return (("Rows(@, sequence, %s, @_stride0, @_stride1, @_stride2)"):format(head):gsub("@", name))
+end
+
+---CUDA for their Gates.
+---@type Code
+tokens.gates = cuda [[
+    const Gates gates{
+        ${1},
+        ${2},
+        ${3},
+        ${4}};
+]] { tokens.rows "query", tokens.rows "key", tokens.rows "erase", tokens.rows "log_decay" }
+
+---Sets aside a row of scratch for each token and head.
+---@param plan Plan
+---@param name string
+---@param element string
+---@param width "K"|"V"
+function tokens.buffer(plan, name, element, width)
+    local p = plan.p
+    plan:buffer(name, element, signature.rows(p) * p.T * p.H * p[width])
+end
+
+---CUDA for the Rows of such scratch.
+---@param name string
+---@param width "K"|"V"
+---@return string
+function tokens.buffer_rows(name, width)
+    return (("Rows(%s, sequence, head, T * H * @, @, T * @)"):format(name):gsub("@", width))
+end
+
+---CUDA for the state that `sequence` and `head` have in a tensor of them, or for null if there is no such tensor.
+---@param p Problem
+---@param name string
+---@return string
+function tokens.state(p, name)
+    if not p.has[name] then return "nullptr" end
+    local count = name == "boundary_states" and (" * (ceil_div(T, %d) + 1)"):format(p.chunk) or ""
+    return ("%s + (sequence.number * H + head)%s * (K * V)"):format(name, count)
+end
+
+---The state that the backward op replays from.
+---@param p Problem
+---@return string
+function tokens.first_state(p) return tokens.state(p, p.has.boundary_states and "boundary_states" or "initial_state") end
+
+return tokens
