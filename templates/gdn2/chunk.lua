@@ -20,7 +20,7 @@ local EXP = {
 local BLOCKS = cuda [[
     constexpr int chunk_tokens = 16, levels = 4;
 
-    __device__ constexpr int row_of_token(int token) { return token % 2 * 8 + token / 2; }
+    __device__ constexpr u32 row_of_token(u32 token) { return token % 2 * 8 + token / 2; }
     __device__ __forceinline__ u32 pack(f32 low, f32 high) { return pack_${dtype}(low, high); }
     __device__ __forceinline__ f32 unpack(u32 word, int half) { return ${unpack}; }
 
@@ -80,15 +80,16 @@ local BLOCKS = cuda [[
         }
     };
 
-    // At a level, the tokens form groups of 2^level. Whether a Block's element pairs a token of an odd group with one
-    // of the group before. Every pair of a token and an earlier one meets at just one level.
-    __device__ __forceinline__ bool meet(int level, int row, int column) {
-        const u32 later = (threadIdx.x % 32 / 4 * 2 | row) >> level, earlier = (threadIdx.x % 4 * 4 | column) >> level;
-        return (level || row > column % 2) && later % 2 && later - 1 == earlier;
-    }
-    __device__ __forceinline__ bool on_diagonal(int row, int column) {
-        return row == column % 2 && threadIdx.x % 32 / 4 == threadIdx.x % 4 * 2 + column / 2;
-    }
+    // The two tokens of a Block's element.
+    struct Pair {
+        u32 row, column;
+
+        __device__ __forceinline__ Pair(int r, int i) : row(threadIdx.x % 32 / 4 * 2 | r), column(threadIdx.x % 4 * 4 | i) {}
+
+        // At a level, the tokens form groups of 2^level, and each even group is merged with the next. Two tokens meet
+        // at the one level where their groups are merged.
+        __device__ __forceinline__ bool meets(int level) const { return (row ^ column) >> level == 1; }
+    };
 
     // One channel's decays over parts of a chunk. They are all products, so none is above 1 and none has lost digits.
     // A lane has `own` consecutive tokens, and the next ones are `apart` lanes on.

@@ -16,13 +16,13 @@ local CHANNELS = cuda [[
         u32 query[4] = {}, key[4] = {}, erase[4] = {};
         Vector<f32, 2> log_decay[4] = {};
 
-        __device__ __forceinline__ Raw(const Gates& gates, int first, int length, int c) {
+        __device__ __forceinline__ Raw(const Gates& gates, int first, int length) {
             #pragma unroll
             for (int i = 0; i < 4; i++) {
                 const int t = first + threadIdx.x % 4 * 4 + i;
-                if (t >= length || (K % 16 && c >= K)) continue;
-                query[i] = load<u32>(gates.queries[t] + c), key[i] = load<u32>(gates.keys[t] + c);
-                erase[i] = load<u32>(gates.erases[t] + c), log_decay[i] = load<Vector<f32, 2>>(gates.log_decays[t] + c);
+                if (t >= length) continue;
+                query[i] = load<u32>(gates.queries[t]), key[i] = load<u32>(gates.keys[t]);
+                erase[i] = load<u32>(gates.erases[t]), log_decay[i] = load<Vector<f32, 2>>(gates.log_decays[t]);
             }
         }
     };
@@ -156,10 +156,14 @@ local KERNEL = cuda [[
 
     // Start every read.
     auto copy = [&](Tile& to, const auto& rows) {
-        #pragma unroll 4
-        for (int n = threadIdx.x; n < span * 2 * tiles; n += 32 * crew) {
-            const int t = n / (2 * tiles), v = n % (2 * tiles) * 8;
-            copy_async<16>(to[t / 16 * 16 + row_of_token(t % 16)] + 2 * v, rows[t] + v, t < length && v < V);
+        constexpr u32 across = ceil_pow2(2 * tiles), at_once = 32 * crew / across;
+        const u32 v = threadIdx.x % across * 8;
+        const auto pieces = rows.from(v);
+        #pragma unroll
+        for (u32 pass = 0; pass < ceil_div(span, at_once); pass++) {
+            const u32 t = pass * at_once | threadIdx.x / across;
+            if ((at_once <= span || t < span) && v < 16 * tiles)
+                copy_async<16>(to[t / 16 * 16 + row_of_token(t % 16)] + 2 * v, pieces[t], t < length && v < V);
         }
     };
     copy(shared.updates, ${updates});
@@ -178,7 +182,9 @@ local KERNEL = cuda [[
         }
         sync_block();
     }
-    auto read = [&](int n) { return Raw(gates, n * chunk_tokens, idle ? 0 : length, c); };
+    Gates own_gates = gates.from(c);
+    const int own_length = K % (16 * crew) && c >= K ? 0 : length;
+    auto read = [&](int n) { return Raw(own_gates, n * chunk_tokens, own_length); };
     auto channels_of = [&](const Raw& raw, int n) {
         f32 of_query[4], of_key[4];
         #pragma unroll
@@ -213,10 +219,15 @@ local KERNEL = cuda [[
         Square* const squares = task % 2 ? shared.pairs[n].scores : shared.pairs[n].links;
         #pragma unroll
         for (int level = 0; level < levels; level++)
-            squares[level].fill(make_block([&](int r, int i) { return meet(level, r, i) ? all.at(r, i) : 0; }));
+            squares[level].fill(make_block([&](int r, int i) {
+                const Pair pair(r, i);
+                return pair.meets(level) && pair.row > pair.column ? all.at(r, i) : 0;
+            }));
         #pragma unroll
-        for (int i = 0; i < 4; i++)
-            if (task % 2 && on_diagonal(i % 2, i)) shared.pairs[n].own_scores[lane % 4 * 4 + i] = all.at(i % 2, i);
+        for (int i = 0; i < 4; i++) {
+            const Pair pair(i % 2, i);
+            if (task % 2 && pair.row == pair.column) shared.pairs[n].own_scores[pair.row] = all.at(i % 2, i);
+        }
     }
     sync_block();
     if (idle) return;
@@ -227,8 +238,7 @@ local KERNEL = cuda [[
     #pragma unroll 1
     for (int tile = 0; tile < tiles; tile++) {
         Block state[chunks] = {first.block()}, grad = last.block();
-        first = Checkpoint(states + checkpoint, min(tile + 1, tiles - 1));
-        last = Checkpoint(grad_states + checkpoint, min(tile + 1, tiles - 1));
+        if (tile + 1 < tiles) first = {states + checkpoint, tile + 1}, last = {grad_states + checkpoint, tile + 1};
         auto faded = [&](Block& x, int n) { return make_block([&](int r, int i) { return whole[n][r] * x.at(r, i); }); };
         #pragma unroll
         for (int n = 1; n < chunks; n++) {
@@ -251,6 +261,7 @@ local KERNEL = cuda [[
 
     // And so of the caller's rows, which are read again. The sums move up, so that the loop can stay rolled.
     ${results}
+    own_gates = gates.from(c);  // again, which frees their registers until here
     Raw raw = read(0);
     #pragma unroll 1
     for (int n = 0; n * chunk_tokens < min(length, span); n++) {
@@ -264,8 +275,8 @@ local KERNEL = cuda [[
                 return Seen{own.query.at(r, i), own.key.at(r, i), own.probe.at(r, i), log_decay.at(r, i)};
             };
             const int t = n * chunk_tokens + lane % 4 * 4 + i;
-            if (t < length && (K % 16 == 0 || c < K))
-                results.write<2>(t, c, {seen(0), seen(1)}, {x.key.at(0, i), x.key.at(1, i)},
+            if (t < own_length)
+                results.write<2>(t, {seen(0), seen(1)}, {x.key.at(0, i), x.key.at(1, i)},
                                  {x.erase.at(0, i), x.erase.at(1, i)});
         }
         #pragma unroll

@@ -23,9 +23,9 @@ local RESULTS = cuda [[
         Rows<f32> log_decays;
         f32 scale;
 
-        // For `run` channels from c on.
+        // For a run of channels.
         template <int run>
-        __device__ __forceinline__ void write(int t, int c, const Seen (&grad)[run], const f32 (&key)[run],
+        __device__ __forceinline__ void write(int t, const Seen (&grad)[run], const f32 (&key)[run],
                                               const f32 (&erase)[run]) const {
             f32 of_query[run], of_key[run], of_erase[run], of_log_decay[run];
             #pragma unroll
@@ -33,20 +33,20 @@ local RESULTS = cuda [[
                 of_query[i] = scale * grad[i].query, of_key[i] = grad[i].key - erase[i] * grad[i].probe;
                 of_erase[i] = -key[i] * grad[i].probe, of_log_decay[i] = grad[i].log_decay;
             }
-            put(queries[t] + c, of_query);
-            put(keys[t] + c, of_key);
-            put(erases[t] + c, of_erase);
-            put(log_decays[t] + c, of_log_decay);
+            put(queries[t], of_query);
+            put(keys[t], of_key);
+            put(erases[t], of_erase);
+            put(log_decays[t], of_log_decay);
         }
     };
 ]]
 
 local DECLARATION = cuda [[
     const Results results{
-        ${queries},
-        ${keys},
-        ${erases},
-        ${log_decays},
+        ${queries}.from(c),
+        ${keys}.from(c),
+        ${erases}.from(c),
+        ${log_decays}.from(c),
         f32(scale)};
 ]]
 
@@ -94,7 +94,7 @@ local FINISH_ONE = cuda [[
 
 local function deferred(p) return p.l2norm or p.H > p.Hq end
 
----Defines Results, and returns CUDA that declares `results` for `sequence` and `head`.
+---Defines Results, and returns CUDA that declares `results` for `sequence` and `head`, from channel `c` on.
 ---@param plan Plan
 ---@return Code
 function gradients.begin(plan)

@@ -28,15 +28,15 @@ local RECORD = cuda [[
     struct alignas(16) Record {
         Factors probes, keys;
         f32 decay[panels][4][8];  // [panel][lane % 4] is for the lane's columns of two Blocks
-        Square solve;             // transposed
+        Square solve;             // transposed, as is the next
         Square scores;            // a replay needs nothing from here on
         Factors queries;
     };
     constexpr u32 replay_bytes = sizeof(Record) - sizeof(Square) - sizeof(Factors);
     static_assert(sizeof(Record) == ${bytes});
 
-    // (1 - links)^-1 by forward substitution in f32, a column to a lane. A series in the powers of the links would
-    // cancel badly where keys repeat.
+    // (1 - links)^-1 from what lies below the diagonal, by forward substitution in f32, a column to a lane. A series
+    // in the powers of the links would cancel badly where keys repeat.
     __device__ __forceinline__ void invert(Block& links, Square& transposed, Vector<f32, 4> (*work)[4]) {
         const u32 lane = threadIdx.x % 32;
         sync_warp();
@@ -81,59 +81,65 @@ local RECORD = cuda [[
             of_query[r] = scale * shrink<4, 8>(gates.queries[token + r], token + r < length);
             of_key[r] = shrink<4, 8>(gates.keys[token + r], token + r < length);
         }
-        Block links[levels] = {}, scores[levels] = {};
 
+        // One product for each level. Odd groups put their probes on the left and their queries on the right, and even
+        // groups their keys on both sides. So the links come out below the diagonal, and the scores above it.
+        Block products[levels] = {};
+        const Gates own = gates.from(lane % 4 * 8);
         #pragma unroll 1
         for (int panel = 0; panel < panels; panel++) {
-            const int c = 32 * panel + lane % 4 * 8;
             Vector<u32, 4> query[2] = {}, key[2] = {}, erase[2] = {};
             Vector<f32, 4> log_decay[2][2] = {};
             #pragma unroll
             for (int r = 0; r < 2; r++) {
-                if (token + r >= length || (K % 32 && c >= K)) continue;
-                log_decay[r][0] = load<Vector<f32, 4>>(gates.log_decays[token + r] + c);
-                log_decay[r][1] = load<Vector<f32, 4>>(gates.log_decays[token + r] + c + 4);
-                query[r] = load<Vector<u32, 4>>(gates.queries[token + r] + c);
-                key[r] = load<Vector<u32, 4>>(gates.keys[token + r] + c);
-                erase[r] = load<Vector<u32, 4>>(gates.erases[token + r] + c);
+                if (token + r >= length || (K % 32 && 32 * panel + lane % 4 * 8 >= K)) continue;
+                log_decay[r][0] = load<Vector<f32, 4>>(own.log_decays[token + r] + 32 * panel);
+                log_decay[r][1] = load<Vector<f32, 4>>(own.log_decays[token + r] + 32 * panel + 4);
+                query[r] = load<Vector<u32, 4>>(own.queries[token + r] + 32 * panel);
+                key[r] = load<Vector<u32, 4>>(own.keys[token + r] + 32 * panel);
+                erase[r] = load<Vector<u32, 4>>(own.erases[token + r] + 32 * panel);
             }
 
-            // Two words make a step of the products. Each is then replaced by its factor for the whole chunk.
+            // Four channels make a step of the products. Their words are then replaced by those of the Record.
             #pragma unroll
             for (int step = 0; step < 2; step++) {
-                Operand probes[levels + 1], queries[levels + 1], keys[levels + 1];
+                Decays<2, 4> decays[4];
+                f32 q[2][4], k[2][4], p[2][4];
                 #pragma unroll
-                for (int w = 2 * step; w < 2 * step + 2; w++) {
-                    auto decays_of = [&](int i) {
-                        return Decays<2, 4>({log_decay[0][step][i % 4], log_decay[1][step][i % 4]});
-                    };
-                    const Decays<2, 4> low = decays_of(2 * w), high = decays_of(2 * w + 1);
-                    if (lane < 4) put(record.decay[panel][w] + 2 * lane, {low.whole, high.whole});
+                for (int i = 0; i < 4; i++) {
+                    decays[i] = Decays<2, 4>({log_decay[0][step][i], log_decay[1][step][i]});
                     #pragma unroll
-                    for (int r = 0; r < 2; r++) {
-                        f32 q[2], k[2], p[2];
-                        #pragma unroll
-                        for (int i = 0; i < 2; i++) {
-                            q[i] = of_query[r] * unpack(query[r][w], i), k[i] = of_key[r] * unpack(key[r][w], i);
-                            p[i] = -unpack(erase[r][w], i) * k[i];
-                            own_score[r] += q[i] * k[i];
-                        }
-                        const int at = w % 2 * 2 + r;
-                        #pragma unroll
-                        for (int n = 0; n <= levels; n++) {
-                            probes[n].words[at] = pack(p[0] * low.since[n][r], p[1] * high.since[n][r]);
-                            queries[n].words[at] = pack(q[0] * low.since[n][r], q[1] * high.since[n][r]);
-                            keys[n].words[at] = pack(k[0] * low.until[n][r], k[1] * high.until[n][r]);
-                        }
-                        erase[r][w] = probes[levels].words[at];
-                        query[r][w] = queries[levels].words[at];
-                        key[r][w] = keys[levels].words[at];
+                    for (int r = 0, w = 2 * step + i / 2; r < 2; r++) {
+                        q[r][i] = of_query[r] * unpack(query[r][w], i % 2);
+                        k[r][i] = of_key[r] * unpack(key[r][w], i % 2);
+                        own_score[r] += q[r][i] * k[r][i];
+                        q[r][i] *= decays[i].since[0][r];
+                        p[r][i] = -unpack(erase[r][w], i % 2) * k[r][i] * decays[i].since[0][r];
+                    }
+                }
+                auto word = [](const f32 (&x)[2][4], int n) { return pack(x[n % 2][n & 2], x[n % 2][n | 1]); };
+                #pragma unroll
+                for (int level = 0; level < levels; level++) {
+                    Operand left, right;
+                    #pragma unroll
+                    for (int n = 0; n < 4; n++) {
+                        const bool odd = decays[0].in_odd_group(level, n % 2);
+                        const u32 of_even = word(k, n), on_left = word(p, n), on_right = word(q, n);
+                        left.words[n] = odd ? on_left : of_even, right.words[n] = odd ? on_right : of_even;
+                    }
+                    products[level].add(left, right.other_side());
+                    #pragma unroll
+                    for (int n = 0; n < 8; n++) {
+                        const int r = n / 4, i = n % 4;
+                        q[r][i] *= decays[i].before(level, r), p[r][i] *= decays[i].before(level, r);
+                        k[r][i] *= decays[i].after(level, r);
                     }
                 }
                 #pragma unroll
-                for (int n = 0; n < levels; n++) {
-                    links[n].add(probes[n], keys[n].other_side());
-                    scores[n].add(queries[n], keys[n].other_side());
+                for (int n = 0; n < 4; n++) {
+                    const int w = 2 * step + n / 2;
+                    erase[n % 2][w] = word(p, n), query[n % 2][w] = word(q, n), key[n % 2][w] = word(k, n);
+                    if (lane < 4 && n % 2) put(record.decay[panel][w] + 2 * lane, {decays[n - 1].whole, decays[n].whole});
                 }
             }
             #pragma unroll
@@ -145,17 +151,17 @@ local RECORD = cuda [[
             }
         }
 
-        auto merge = [](Block (&by_level)[levels], const f32 (&diagonal)[2]) {
-            return make_block([&](int row, int column) {
-                f32 x = on_diagonal(row, column) ? diagonal[row] : 0;
-                #pragma unroll
-                for (int n = 0; n < levels; n++) x = meet(n, row, column) ? by_level[n].at(row, column) : x;
-                return x;
-            });
-        };
-        record.scores.fill(merge(scores, {sum_over_lanes<4>(own_score[0]), sum_over_lanes<4>(own_score[1])}));
-        Block all_links = merge(links, {});
-        invert(all_links, record.solve, (Vector<f32, 4>(*)[4])work);
+        const f32 diagonal[] = {sum_over_lanes<4>(own_score[0]), sum_over_lanes<4>(own_score[1])};
+        Block pairs = make_block([&](int r, int i) {
+            f32 x = diagonal[r];
+            #pragma unroll
+            for (int level = 0; level < levels; level++) x = Pair(r, i).meets(level) ? products[level].at(r, i) : x;
+            return x;
+        });
+        record.scores.fill(make_block([&](int r, int i) {
+            return Pair(r, i).row <= Pair(r, i).column ? pairs.at(r, i) : 0;
+        }));
+        invert(pairs, record.solve, (Vector<f32, 4>(*)[4])work);
     }
 ]]
 

@@ -18,7 +18,6 @@ local KERNEL = cuda [[
     const Sequence sequence = ${sequences}.from_piece(piece, span);
     if (!sequence.length) return;
     ${gates}
-    ${results}
     const auto update_rows = ${updates};
     const auto grad_update_rows = ${grad_updates};
     const auto grad_outputs = ${grad_outputs};
@@ -122,10 +121,11 @@ local KERNEL = cuda [[
         }
     }
 
+    ${results}
     #pragma unroll
     for (int i = 0; i < own; i++) {
         const int t = own * leg + i;
-        if (t < sequence.length && c < K) results.write<1>(t, c, {grad[i]}, {seen[i].key}, {gates.erases[t][c]});
+        if (t < sequence.length && c < K) results.write<1>(t, {grad[i]}, {seen[i].key}, {gates.erases[t][c]});
     }
 ]]
 

@@ -4,6 +4,7 @@ local refuse = require("lib.errors").refuse
 local signature = {}
 
 local MAX_WIDTH, MAX_TOKENS = 256, 1 << 30
+local MAX_STRIDES = { 1 << 48, (1 << 30) - 1, 1 << 48 } -- that of tokens is 32 bits in bytes
 
 local DTYPE = { "dtype", type = "dtype", values = { "bf16", "f16", "f32" } }
 local L2NORM = { "l2norm", type = "bool", default = false, doc = "first scale query and key to unit length" }
@@ -52,7 +53,7 @@ function signature.tokens(p, name, role)
     local of, packed = name:gsub("^grad_", ""), p.has.cu_seqlens
     return {
         name, shape = (packed and "1, T, " or "B, T, ") .. ROWS[of], role = role, strided = true, vector = true,
-        dtype = of == "log_decay" and "f32" or nil,
+        max_stride = MAX_STRIDES, dtype = of == "log_decay" and "f32" or nil,
         shape_note = packed and "as cu_seqlens packs all sequences into one row" or nil,
     }
 end

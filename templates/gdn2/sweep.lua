@@ -20,13 +20,15 @@ local STAGES = cuda [[
     struct Slab {
         char rows[4][4][2 * (width + columns)];
 
-        __device__ __forceinline__ void fill(const Rows<const dtype>& from, int first, int length, int slice) {
-            constexpr int per_row = width / 8;
+        __device__ __forceinline__ void fill(const Rows<const dtype>& tensor, int first, int length, int slice) {
+            constexpr u32 across = width / 8;
+            const u32 place = threadIdx.x % across * 8, v = slice * width + place;
+            const auto pieces = tensor.from(v);
             #pragma unroll
-            for (int pass = 0; pass < per_row / 2; pass++) {
-                const int n = 32 * pass + threadIdx.x % 32, t = n / per_row, v = slice * width + n % per_row * 8;
+            for (u32 pass = 0; pass < across / 2; pass++) {
+                const u32 t = pass * (32 / across) | threadIdx.x % 32 / across;
                 const bool real = first + t < length && (V % width == 0 || v < V);
-                copy_async<16>(rows[t % 4][t / 4] + n % per_row * 16, from[first + t] + v, real);
+                copy_async<16>(rows[t % 4][t / 4] + 2 * place, pieces[first + t], real);
             }
         }
         // Columns by tokens. Row r of Block m is column 2 * m + r of the lane's run.
@@ -166,7 +168,7 @@ local STATE = cuda [[
             }
         }
 
-        // Writes what Slab::read would give.
+        // Writes what Slab::read would give, to rows that start at the lane's run.
         __device__ __forceinline__ void write(const Rows<dtype>& to, int first, int length, Block (&rows)[tall]) const {
             #pragma unroll
             for (int i = 0; i < 4; i++) {
@@ -174,7 +176,7 @@ local STATE = cuda [[
                 Vector<u32, tall> words;
                 #pragma unroll
                 for (int m = 0; m < tall; m++) words[m] = pack(rows[m].at(0, i), rows[m].at(1, i));
-                if (t < length && (V % width == 0 || column < V)) store(to[t] + column, words);
+                if (t < length && (V % width == 0 || column < V)) store(to[t], words);
             }
         }
 
@@ -189,7 +191,7 @@ local STATE = cuda [[
             mix<true>(updates, news, stage.record.solve);
             fade(stage.record);
             add(updates, stage.record.keys);
-            if (answer) mix<false>(outputs, updates, stage.record.scores);
+            if (answer) mix<true>(outputs, updates, stage.record.scores);
         }
 
         static __device__ __forceinline__ void multiply(Block (&x)[tall], Block (&y)[tall]) {
@@ -258,9 +260,9 @@ local BY_LANES = cuda [[
 ]]
 
 local FORWARD = cuda [[
-    const auto output_rows = ${outputs};
-    f32* const boundaries = ${boundaries};
     State state(slice, ${first});
+    const auto output_rows = ${outputs}.from(state.column);
+    f32* const boundaries = ${boundaries};
     relay.drain(chunks, [&](int n, const Stage& stage) {
         if (has_boundary_states && n % ${every} == 0) state.store_whole(boundaries + i64(n / ${every}) * (K * V));
         Block updates[tall] = {}, outputs[tall] = {};
@@ -277,8 +279,8 @@ local BOTH_WAYS = cuda [[
     const i64 first_span = sequences.first_piece(sequence.number, ${span});
     auto number = [&](int n) { return (first_span + n / every) * H + head; };
     if (!rewind) {
-        const auto update_rows = ${updates};
         State state(slice, ${first});
+        const auto update_rows = ${updates}.from(state.column);
         relay.drain(chunks, [&](int n, const Stage& stage) {
             if (n % every == 0) state.store_rounded((Vector<u32, 4>*)states, number(n));
             Block found[tall] = {};
@@ -287,16 +289,16 @@ local BOTH_WAYS = cuda [[
         });
         return;
     }
-    const auto grad_update_rows = ${grad_updates};
-    const auto grad_values = ${grad_values};
-    const auto grad_writes = ${grad_writes};
     State grad(slice, ${grad_last});
+    const auto grad_update_rows = ${grad_updates}.from(grad.column);
+    const auto grad_values = ${grad_values}.from(grad.column);
+    const auto grad_writes = ${grad_writes}.from(grad.column);
     relay.drain(chunks, [&](int done, const Stage& stage) {
         const int n = nth(done), first = n * chunk_tokens;
         if (!done || n % every == every - 1) grad.store_rounded((Vector<u32, 4>*)grad_states, number(n));
         Block given[tall], mixed[tall] = {}, found[tall] = {}, gates[tall];
         stage.grad_outputs.read(given);
-        State::mix<true>(mixed, given, stage.record.scores);
+        State::mix<false>(mixed, given, stage.record.scores);
         grad.read<false>(stage.record.keys, mixed, stage.record.keys, mixed);
         State::mix<false>(found, mixed, stage.record.solve);
         grad.fade(stage.record);

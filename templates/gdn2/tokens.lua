@@ -5,6 +5,18 @@ local signature = require "gdn2.signature"
 
 local tokens = {}
 
+local SETTLED = {
+    ptx = cuda [[
+        // A pointer into global memory that the compiler keeps, and does not work out again at each use.
+        template <class T> __device__ __forceinline__ T* settled(T* pointer) {
+            asm volatile("" : "+l"(pointer));
+            __builtin_assume(__isGlobal(pointer));
+            return pointer;
+        }
+    ]],
+    plain = cuda [[ template <class T> T* settled(T* pointer) { return pointer; } ]],
+}
+
 local SEQUENCES = cuda [[
     // `length` tokens from `begin`, in one row of the batch.
     struct Sequence {
@@ -47,12 +59,22 @@ local SEQUENCES = cuda [[
     // One head's rows of a tensor, from the first token of a Sequence.
     template <class Element> struct Rows {
         Element* first;
-        i64 stride;
+        u32 pitch;  // in bytes
 
         __device__ __forceinline__ Rows(Element* tensor, const Sequence& sequence, i64 head, i64 by_row, i64 by_token,
                                         i64 by_head)
-            : first(tensor + sequence.row * by_row + sequence.begin * by_token + head * by_head), stride(by_token) {}
-        __device__ __forceinline__ Element* operator[](int token) const { return first + token * stride; }
+            : first(tensor + sequence.row * by_row + sequence.begin * by_token + head * by_head),
+              pitch(by_token * sizeof(Element)) {}
+
+        __device__ __forceinline__ Element* operator[](u32 token) const {
+            return (Element*)((char*)first + u64(token) * pitch);
+        }
+        // The same without their first elements. An address in them then takes one instruction.
+        __device__ __forceinline__ Rows from(int element) const {
+            Rows rest = *this;
+            rest.first = settled(first + element);
+            return rest;
+        }
     };
 
     template <class Element, int count> __device__ __forceinline__ void put(Element* to, const f32 (&values)[count]) {
@@ -88,11 +110,16 @@ local SEQUENCES = cuda [[
     struct Gates {
         Rows<const dtype> queries, keys, erases;
         Rows<const f32> log_decays;
+
+        __device__ __forceinline__ Gates from(int c) const {
+            return {queries.from(c), keys.from(c), erases.from(c), log_decays.from(c)};
+        }
     };
 ]]
 
 ---@param plan Plan
 function tokens.include(plan)
+    plan:include(SETTLED)
     plan:include(SEQUENCES { packed = plan.p.has.cu_seqlens or false, l2norm = plan.p.l2norm })
 end
 

@@ -29,7 +29,7 @@ local refuse = errors.refuse
 ---@field opaque boolean? bytes in a format of the op's own, aligned to 16
 ---@field compare_as string? the dtype in which an opaque output is checked
 ---@field strided boolean? its outer strides are free
----@field max_stride integer?
+---@field max_stride integer|integer[]|nil for all outer axes, or for each
 ---@field vector boolean? kernels gain from its alignment
 ---@field may_alias boolean? an output that may be one of the inputs
 ---@field sampled boolean? an input that tuning takes from `sample`, even if the caller has one

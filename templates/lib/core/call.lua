@@ -84,9 +84,11 @@ local function stride_variables(call, tensor, add)
     for axis, extent in ipairs(tensor.shape) do
         shape[axis] = expr.substitute(extent, call.values)
     end
-    local strides = faces.packed_strides(shape)
+    local strides, limits = faces.packed_strides(shape), tensor.spec.max_stride
     for axis = 1, #shape - 1 do
-        add(("%s_stride%d"):format(tensor.name, axis - 1), "internal", strides[axis], 0, tensor.spec.max_stride)
+        local limit = limits
+        if type(limits) == "table" then limit = limits[axis] end
+        add(("%s_stride%d"):format(tensor.name, axis - 1), "internal", strides[axis], 0, limit)
     end
 end
 
