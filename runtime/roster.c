@@ -108,10 +108,23 @@ static const struct trial *next_fastest(const struct trials *trials, const struc
     return best;
 }
 
+/* The configs of one strategy tend to fail together, and an op's first knob is its broadest. */
+static void call_each_strategy(struct roster *roster) {
+    const struct configs *queue = &roster->queue;
+    for (int rank = 0; rank < roster->ranked.count; rank++) {
+        const char *config = roster->ranked.items[rank];
+        size_t length = strcspn(config, ",") + 1;
+        int i = 0;
+        while (i < queue->count && strncmp(queue->items[i], config, length) != 0) i++;
+        if (i == queue->count) call(roster, rank);
+    }
+}
+
 bool kiln_roster_extend(struct roster *roster, const struct trials *trials) {
     int before = roster->queue.count, room = MOST_TRIALS - trials->count;
     const struct trial *leader = next_fastest(trials, NULL);
-    if (!leader && roster->effort != EFFORT_BRIEF) /* none is right yet */
+    if (!leader) call_each_strategy(roster); /* none is right yet */
+    if (!leader && roster->effort != EFFORT_BRIEF)
         for (int rank = 0; rank < roster->ranked.count && roster->queue.count - before < room;
              rank++)
             call(roster, rank);

@@ -45,6 +45,7 @@ nvrtcResult nvrtcDestroyProgram(nvrtcProgram *prog) {
 
 nvrtcResult nvrtcCompileProgram(nvrtcProgram prog, int numOptions, const char *const *options) {
     if (strstr((const char *)prog, "mock_abort")) abort();
+    if (strstr((const char *)prog, "mock_error")) return NVRTC_ERROR_COMPILATION;
     const char *seconds = getenv("MOCK_COMPILE_SECONDS");
     if (seconds) usleep((useconds_t)(1e6 * strtod(seconds, NULL)));
     return NVRTC_SUCCESS;
