@@ -108,12 +108,19 @@ void check_status(kiln_status got, kiln_status wanted, const char *text, const c
     _fail(file, line);
 }
 
+void *device_memory(kiln_context *kiln, size_t bytes) {
+    void *data = NULL;
+    kiln_status status = kiln_malloc(kiln, bytes, &data);
+    if (status == KILN_ERROR_MEMORY && bytes >> 30) skip();
+    assert_ok(status);
+    assert_true(held.tensor_count < KILN_COUNT(held.tensors));
+    held.tensors[held.tensor_count].owner = kiln;
+    return held.tensors[held.tensor_count++].data = data;
+}
+
 kiln_tensor upload(kiln_context *kiln, kiln_tensor tensor, const void *host) {
     size_t bytes = kiln_tensor_bytes(&tensor);
-    assert_true(held.tensor_count < KILN_COUNT(held.tensors));
-    assert_ok(kiln_malloc(kiln, bytes, &tensor.data));
-    held.tensors[held.tensor_count].owner = kiln;
-    held.tensors[held.tensor_count++].data = tensor.data;
+    tensor.data = device_memory(kiln, bytes);
     if (!host) host = memset(scratch_memory(bytes, 1), 0xee, bytes);
     assert_ok(kiln_copy(kiln, tensor.data, host, bytes, NULL));
     return tensor;

@@ -53,6 +53,10 @@ void check_status(kiln_status got, kiln_status wanted, const char *text, const c
 #define SCALAR(type, pointer)                                                                      \
     ((kiln_tensor){.data = (pointer), .dtype = (type), .rank = KILN_SCALAR})
 
+/* Untouched, so that on the host only the pages in use cost anything. Skips the test if it asks for
+ * gigabytes that the device lacks. */
+void *device_memory(kiln_context *kiln, size_t bytes);
+
 /* Gives a tensor device memory, holding `host` or, if that is NULL, bytes of 0xee. */
 kiln_tensor upload(kiln_context *kiln, kiln_tensor tensor, const void *host);
 void *download(kiln_context *kiln, const kiln_tensor *tensor);

@@ -19,7 +19,7 @@ function op.tensors(p)
         signature.cu_seqlens,
         signature.tokens(p, "grad_output"),
         signature.states(p, "grad_final_state"),
-        signature.boundary_states(),
+        signature.boundary_states(p),
     }
     for _, name in ipairs(signature.SIX) do
         others[#others + 1] = signature.tokens(p, "grad_" .. name, "out")

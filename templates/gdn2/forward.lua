@@ -18,7 +18,7 @@ function op.tensors(p)
         signature.cu_seqlens,
         signature.tokens(p, "output", "out"),
         signature.states(p, "final_state", "out"),
-        signature.boundary_states "out",
+        signature.boundary_states(p, "out"),
     })
 end
 

@@ -67,12 +67,14 @@ function signature.states(p, name, role)
     return { name, shape = shape, role = role, dtype = "f32", optional = true, vector = true }
 end
 
+---@param p Problem
 ---@param role "out"?
 ---@return TensorSpec
-function signature.boundary_states(role)
+function signature.boundary_states(p, role)
     return {
-        "boundary_states", shape = "B, H, ceil_div(T, chunk) + 1, K, V", role = role, dtype = "f32", optional = true,
-        vector = true, doc = "the state before every chunk-th token, and after the last",
+        "boundary_states", shape = (p.has.cu_seqlens and "1" or "B") .. ", H, ceil_div(T, chunk) + 1, K, V",
+        role = role, dtype = "f32", optional = true, vector = true,
+        doc = "the state before every chunk-th token, and after the last",
     }
 end
 

@@ -58,6 +58,7 @@ end
 
 local function chunked_objection(p, c)
     if p.dtype == "f32" then return "f32 is exact, so it stays off the tensor cores" end
+    if p.K < 32 then return "keys of so few channels are much alike, which magnifies the rounding to halves" end
     if least_alignment(p, function(tensor) return tensor.align end) < 16 then
         return "the chunked form takes rows that are aligned to 16 bytes"
     end

@@ -1,0 +1,42 @@
+"""Gated DeltaNet-2 configs that would never win must be right too. Each sample covers pairs of knob values."""
+
+from harness import DEVICE, Case, main
+
+SAMPLE = 12 if DEVICE == "cuda" else 3
+AMPERE = "sim:sm_86" if DEVICE == "sim" else DEVICE
+
+
+class Configs(Case):
+    def check(self, problem, count=SAMPLE, device=DEVICE):
+        report = self.report("check", *f"gdn2.{problem}".split(), "--sample", count, "--device", device)
+        self.assertEqual(report["failures"], [])
+        self.assertGreater(report["checked"], 0)
+
+    def test_rings_that_go_round_many_times(self):
+        self.check("forward B=1 T=339 H=1 K=72 V=136 dtype=bf16 chunk=48 with=boundary_states config=strategy=chunked")
+
+    def test_gradients_of_packed_sequences(self):
+        self.check("backward S=5 T=203 H=2 Hq=1 K=136 V=72 dtype=bf16 with=cu_seqlens config=strategy=chunked")
+
+    def test_scans(self):
+        self.check("forward B=2 T=21 H=2 K=37 V=68 dtype=f32 chunk=5 with=initial_state,boundary_states")
+        self.check("backward B=1 T=70 H=2 K=20 V=36 dtype=f32 l2norm=true with=boundary_states,grad_initial_state")
+
+    def test_misaligned_halves(self):
+        self.check("backward B=1 T=40 H=2 Hq=1 K=24 V=16 dtype=f16 align=2 with=grad_final_state", 1)
+
+    def test_steps(self):
+        self.check("step B=5 pool=4 T=3 H=2 K=128 V=72 dtype=bf16 with=slots")
+
+    def test_ampere(self):
+        self.check("backward B=1 T=150 H=1 K=32 V=64 dtype=f16 config=strategy=chunked,fused=false", 1, AMPERE)
+
+    def test_defaults_fit_every_card(self):
+        for arch in "sm_80", "sm_86", "sm_90a", "sm_120":
+            config = self.report("emit", "gdn2.backward", "K=256", "dtype=bf16", "--arch", arch)["config"]
+            self.assertIn("strategy=chunked", config)
+        for arch in "sm_80", "sm_120":
+            self.assertEqual(self.report("compile", "gdn2.backward", "K=32", "dtype=f16", "--arch", arch)["arch"], arch)
+
+
+main()
