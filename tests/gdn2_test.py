@@ -96,9 +96,10 @@ class DeltaNet(Case):
         return load(self.out)
 
     def assert_close(self, got, wanted, tolerance, name=""):
-        """What is too small for f32 may be 0."""
+        """What is too small for its dtype may be 0."""
+        lost = 6e-8 * got.size**0.5 if got.dtype == "f2" else 1e-36
         self.assertEqual(got.shape, wanted.shape, name)
-        self.assertLessEqual(np.linalg.norm(widen(got) - wanted), tolerance * np.linalg.norm(wanted) + 1e-36, name)
+        self.assertLessEqual(np.linalg.norm(widen(got) - wanted), tolerance * np.linalg.norm(wanted) + lost, name)
 
     def check(self, tensors, strategies=STRATEGIES, magnified=1, **settings):
         dtype = {"f": f"f{tensors['key'].itemsize}", "i": "bf16"}[tensors["key"].dtype.kind]
@@ -142,7 +143,7 @@ class Sequences(DeltaNet):
 
     def test_every_decay(self):
         extremes = [0, -1e-3, -6, -20, -100, -1e4]
-        for dtype in "bf16", "f4":
+        for dtype in "bf16", "f2", "f4":
             tensors = inputs(dtype, 2, 70)
             shape = tensors["log_decay"].shape
             for rate in 0, -6, -20, -1e4, -np.inf, RNG.choice(extremes, shape[-1]), RNG.choice(extremes, shape):
@@ -154,6 +155,19 @@ class Sequences(DeltaNet):
         tensors["key"] = np.broadcast_to(tensors["key"][:, :1], tensors["key"].shape)
         tensors["erase"] = narrow(np.ones(tensors["erase"].shape), "bf16")
         self.check(tensors, magnified=2)
+
+    def test_reflections_that_never_fade(self):
+        """With erase = 2 no error dies away. That of chunks stays near what rounding the keys alone would do."""
+        tensors = inputs("bf16", 1, 256, 1, 1, 32, 32)
+        tensors["erase"] = narrow(np.full(tensors["erase"].shape, 2), "bf16")
+        tensors["log_decay"] *= 0
+        self.check(tensors, ["scan"])
+        keys, wanted = widen(tensors["key"]), formula(tensors)
+        shaken = formula({**tensors, "key": keys * (1 + RNG.uniform(-1, 1, keys.shape) / 256)})
+        found = self.call("forward", without(tensors, "grad_"), ["final_state"], "chunked")
+        for name, got in (found | self.call("backward", tensors, (), "chunked")).items():
+            moved = np.linalg.norm(shaken[name] - wanted[name]) / np.linalg.norm(wanted[name])
+            self.assert_close(got, wanted[name], 1.5 * moved, name)
 
     def test_a_long_sequence_with_little_decay(self):
         width = 32 if DEVICE == "sim" else 128
@@ -175,7 +189,7 @@ class Sequences(DeltaNet):
         tensors = inputs("bf16", 2, 70)
         wanted = formula(tensors)
         before = [formula({n: x if "state" in n else x[:, :t] for n, x in tensors.items()}) for t in (0, 32, 64, 70)]
-        for strategy in STRATEGIES[:2]:
+        for strategy in STRATEGIES[::2]:
             saved = self.call("forward", without(tensors, "grad_"), ["boundary_states"], strategy, chunk=32)
             self.assert_close(saved["boundary_states"], np.stack([x["final_state"] for x in before], 2), 6e-3)
             given = without(tensors | saved, "output", "initial_state")

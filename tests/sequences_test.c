@@ -5,7 +5,15 @@
 #include <stdio.h>
 #include <string.h>
 
-enum { ROWS = 2, TOKENS = 35, HEADS = 2, K = 32, V = 256, LINE = 8192, ROW = TOKENS * HEADS * LINE };
+enum {
+    ROWS = 2,
+    TOKENS = 35,
+    HEADS = 2,
+    K = 32,
+    V = 256,
+    LINE = 8192,
+    ROW = TOKENS * HEADS * LINE
+};
 enum { QUERY, KEY, ERASE, LOG_DECAY, VALUE, WRITE, SIX };
 enum { OUTPUT = SIX, GRADS, ARGS = GRADS + SIX }; /* for the backward op, OUTPUT is its gradient */
 

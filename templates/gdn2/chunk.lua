@@ -1,4 +1,4 @@
--- What the chunked kernels share: products of 16 x 16 blocks, and a chunk's decays. docs/gdn2-algebra.md derives it all.
+-- What the chunked kernels share: products of 16 x 16 blocks, and a chunk's decays. docs/gdn2-algebra.md derives them.
 --
 -- Along the rows or columns of a block, the tokens of a chunk go 0, 2, ... 14, 1, 3, ... 15. Then the two rows that a
 -- lane has of a fragment are neighbours in time, and so are its four columns.
@@ -84,7 +84,8 @@ local BLOCKS = cuda [[
     struct Pair {
         u32 row, column;
 
-        __device__ __forceinline__ Pair(int r, int i) : row(threadIdx.x % 32 / 4 * 2 | r), column(threadIdx.x % 4 * 4 | i) {}
+        __device__ __forceinline__ Pair(int r, int i)
+            : row(threadIdx.x % 32 / 4 * 2 | r), column(threadIdx.x % 4 * 4 | i) {}
 
         // At a level, the tokens form groups of 2^level, and each even group is merged with the next. Two tokens meet
         // at the one level where their groups are merged.

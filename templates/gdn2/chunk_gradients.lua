@@ -190,7 +190,8 @@ local KERNEL = cuda [[
         #pragma unroll
         for (int i = 0; i < 4; i++) {
             const int t = n * chunk_tokens + lane % 4 * 4 + i;
-            of_query[i] = f32(scale) * (${l2norm} ? shared.of_query[t] : 1), of_key[i] = ${l2norm} ? shared.of_key[t] : 1;
+            of_query[i] = f32(scale) * (${l2norm} ? shared.of_query[t] : 1);
+            of_key[i] = ${l2norm} ? shared.of_key[t] : 1;
         }
         return Channels(raw, of_query, of_key);
     };
@@ -239,7 +240,9 @@ local KERNEL = cuda [[
     for (int tile = 0; tile < tiles; tile++) {
         Block state[chunks] = {first.block()}, grad = last.block();
         if (tile + 1 < tiles) first = {states + checkpoint, tile + 1}, last = {grad_states + checkpoint, tile + 1};
-        auto faded = [&](Block& x, int n) { return make_block([&](int r, int i) { return whole[n][r] * x.at(r, i); }); };
+        auto faded = [&](Block& x, int n) {
+            return make_block([&](int r, int i) { return whole[n][r] * x.at(r, i); });
+        };
         #pragma unroll
         for (int n = 1; n < chunks; n++) {
             state[n] = faded(state[n - 1], n - 1);
@@ -285,18 +288,18 @@ local KERNEL = cuda [[
 ]]
 
 ---@param p Problem
----@param c Config
+---@param span integer
 ---@return integer bytes
-function chunk_gradients.shared(p, c)
+function chunk_gradients.shared(p, span)
     local pairs_bytes = 8 * 512 + 4 * chunk.TOKENS
-    return c.span * (3 * (2 * expr.round_up(p.V, 16) + 16) + 8) + c.span // chunk.TOKENS * pairs_bytes
+    return span * (3 * (2 * expr.round_up(p.V, 16) + 16) + 8) + span // chunk.TOKENS * pairs_bytes
 end
 
 ---@param plan Plan
 ---@param p Problem
 ---@param c Config
 function chunk_gradients.plan(plan, p, c)
-    local shared, reads, results = chunk_gradients.shared(p, c), {}, gradients.begin(plan)
+    local shared, reads, results = chunk_gradients.shared(p, c.span), {}, gradients.begin(plan)
     for n = 1, c.span // chunk.TOKENS do
         reads[n] = ("read(%d)"):format(n - 1)
     end

@@ -98,7 +98,8 @@ local function deferred(p) return p.l2norm or p.H > p.Hq end
 ---@param plan Plan
 ---@return Code
 function gradients.begin(plan)
-    local waits, holes = deferred(plan.p), { erases = tokens.rows "grad_erase", log_decays = tokens.rows "grad_log_decay" }
+    local waits = deferred(plan.p)
+    local holes = { erases = tokens.rows "grad_erase", log_decays = tokens.rows "grad_log_decay" }
     for hole, name in pairs { queries = "query", keys = "key" } do
         if waits then tokens.buffer(plan, name .. "_parts", "f32", "K") end
         holes[hole] = waits and tokens.buffer_rows(name .. "_parts", "K") or tokens.rows("grad_" .. name)

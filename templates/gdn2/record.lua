@@ -11,6 +11,10 @@ local PANEL, WARPS = 32, 4
 local RECORD = cuda [[
     constexpr int panels = ceil_div(K, 32);
 
+    // The gradient of an initial state has the first token's decay as a factor, which f16 may be too narrow for. Then
+    // that decay is left out of the Record, and acts on the state in f32.
+    constexpr bool first_decay_apart = ${apart};
+
     // Tokens by channels.
     struct Factors {
         char bytes[panels][1024];
@@ -58,21 +62,26 @@ local RECORD = cuda [[
         }
         Vector<u32, 4> words;
         #pragma unroll
-        for (int w = 0; w < 4; w++) words[w] = lane < 16 ? pack(x[4 * w], x[4 * w + 2]) : pack(x[4 * w + 1], x[4 * w + 3]);
+        for (int w = 0; w < 4; w++)
+            words[w] = lane < 16 ? pack(x[4 * w], x[4 * w + 2]) : pack(x[4 * w + 1], x[4 * w + 3]);
         store(transposed.bytes + swizzle<32>(row_of_token(lane % 16), lane / 16 * 16), words);
     }
 
     __device__ __forceinline__ void prefetch_chunk(const Gates& gates, int first, int length) {
         const int t = first + threadIdx.x % 16;
-        const bool low = threadIdx.x % 32 < 16;
-        if (t >= length) return;
-        prefetch_bytes(low ? gates.queries[t] : gates.keys[t], 2 * K);
-        prefetch_bytes(low ? (const void*)gates.erases[t] : gates.log_decays[t], low ? 2 * K : 4 * K);
+        #pragma unroll
+        for (int pair = 0; pair < K; pair += 64) {
+            const int c = pair + threadIdx.x % 32 / 16 * 32;
+            if (t >= length || c >= K) return;
+            prefetch(gates.queries[t] + c), prefetch(gates.keys[t] + c);
+            prefetch(gates.erases[t] + c), prefetch(gates.log_decays[t] + c);
+        }
     }
 
-    // For the chunk from token `first`. A lane has two tokens, and 8 channels of each panel.
-    __device__ __forceinline__ void prepare(Record& record, const Gates& gates, int first, int length, f32 scale,
-                                            void* work) {
+    // For the chunk from token `first`, which `opens` a sequence or not. A lane has two tokens, and 8 channels of each
+    // panel.
+    __device__ __forceinline__ void prepare(Record& record, const Gates& gates, int first, int length, bool opens,
+                                            f32 scale, void* work) {
         const u32 lane = threadIdx.x % 32;
         const int token = first + lane / 4 * 2;
         f32 of_query[2], of_key[2], own_score[2] = {};
@@ -99,6 +108,7 @@ local RECORD = cuda [[
                 key[r] = load<Vector<u32, 4>>(own.keys[token + r] + 32 * panel);
                 erase[r] = load<Vector<u32, 4>>(own.erases[token + r] + 32 * panel);
             }
+            if (first_decay_apart && opens && lane < 4) log_decay[0][0] = log_decay[0][1] = {};
 
             // Four channels make a step of the products. Their words are then replaced by those of the Record.
             #pragma unroll
@@ -139,7 +149,8 @@ local RECORD = cuda [[
                 for (int n = 0; n < 4; n++) {
                     const int w = 2 * step + n / 2;
                     erase[n % 2][w] = word(p, n), query[n % 2][w] = word(q, n), key[n % 2][w] = word(k, n);
-                    if (lane < 4 && n % 2) put(record.decay[panel][w] + 2 * lane, {decays[n - 1].whole, decays[n].whole});
+                    if (lane < 4 && n % 2)
+                        put(record.decay[panel][w] + 2 * lane, {decays[n - 1].whole, decays[n].whole});
                 }
             }
             #pragma unroll
@@ -168,20 +179,27 @@ local RECORD = cuda [[
 local KERNEL = cuda [[
     const i64 task = i64(blockIdx.x) * ${warps} + threadIdx.x / 32;
     if (task >= record_count) return;
-    const Sequence sequence = ${sequences}.from_piece(task / H, chunk_tokens);
+    const Sequences sequences = ${sequences};
+    const Sequence sequence = sequences.from_piece(task / H, chunk_tokens);
     if (!sequence.length) return;
     const int head = task % H;
     ${gates}
     if (${prefetch}) prefetch_chunk(gates, 0, sequence.length);
-    prepare(((Record*)records)[task], gates, 0, sequence.length, scale, shared_memory() + threadIdx.x / 32 * ${work});
+    prepare(((Record*)records)[task], gates, 0, sequence.length, sequence.begin == sequences[sequence.number].begin,
+            scale, shared_memory() + threadIdx.x / 32 * ${work});
 ]]
 
 ---@param p Problem
 ---@return integer
-function record.bytes(p) return expr.ceil_div(p.K, PANEL) * (3 * 1024 + 4 * PANEL) + 2 * 512 end
+function record.bytes(p)
+    return expr.ceil_div(p.K, PANEL) * (3 * 1024 + 4 * PANEL) + 2 * 512 --[[@as integer]]
+end
 
 ---@param plan Plan
-function record.include(plan) plan:include(RECORD { bytes = record.bytes(plan.p) }) end
+function record.include(plan)
+    local p = plan.p
+    plan:include(RECORD { bytes = record.bytes(p), apart = p.dtype == "f16" and p.has.grad_initial_state or false })
+end
 
 ---Prepares every chunk at once, into the buffer `records`.
 ---@param plan Plan

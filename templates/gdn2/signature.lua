@@ -80,7 +80,8 @@ end
 
 ---@type TensorSpec
 signature.cu_seqlens = {
-    "cu_seqlens", shape = "S + 1", dtype = "i32", optional = true, doc = "where each packed sequence starts, and then T",
+    "cu_seqlens", shape = "S + 1", dtype = "i32", optional = true,
+    doc = "where each packed sequence starts, and then T",
 }
 
 ---The six, and then `others`.

@@ -69,14 +69,16 @@ local function chunked_objection(p, c)
     if c.feeders > c.stages then return "a feeder needs a stage of its own" end
     if c.fused and c.stages > c.feeders + 4 then return "more stages would stay empty" end
     if c.feeders ~= 2 and (c.feeders > 2) ~= c.fused then return "preparing takes more warps than copying" end
-    local threads = 32 * expr.round_up(c.warps + c.feeders, 4)
+    local threads = 32 * expr.round_up(c.warps + c.feeders, 4) --[[@as integer]]
     if sweep_registers(p, c) > math.min(REGISTERS // threads, MOST_REGISTERS) then
         return "the state does not fit in registers"
     end
     if sweep.shape(p, c).shared > p.target.shared_per_block then return "the stages do not fit in shared memory" end
     if not p.has.grad_output then return end
     if c.crew > 2 and 16 * c.crew >= 2 * p.K then return "half of the crew would have no channels" end
-    if chunk_gradients.shared(p, c) > p.target.shared_per_block then return "a span does not fit in shared memory" end
+    local function fits(span) return chunk_gradients.shared(p, span) <= p.target.shared_per_block end
+    if not fits(c.span) then return "a span does not fit in shared memory" end
+    if c.span < 64 and fits(64) and not c.fused then return "records and so many states take too much scratch" end
 end
 
 local function legal(p, c)
@@ -129,7 +131,7 @@ local function chunked_cycles(p, c, heads, length)
 end
 
 local function estimate(p, c)
-    local sequences = math.max(signature.sequences(p), 1)
+    local sequences = math.max(signature.sequences(p) --[[@as integer]], 1)
     local length = p.has.cu_seqlens and p.T / sequences or p.T
     return (scans(c) and scan_cycles or chunked_cycles)(p, c, sequences * p.H, length)
 end

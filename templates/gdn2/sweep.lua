@@ -45,7 +45,7 @@ local STAGES = cuda [[
 
     struct Stage {
         Record record;
-        Slab values, writes${grad_outputs};
+        Slab ${slabs};
     };
 
     struct Relay {
@@ -55,7 +55,7 @@ local STAGES = cuda [[
         static_assert(feeders <= stages, "or one of them could be two laps ahead");
 
         __device__ __forceinline__ void open() {
-            if (threadIdx.x < stages) full[threadIdx.x].init(64), empty[threadIdx.x].init(warps);
+            if (threadIdx.x < stages) full[threadIdx.x].init(64), empty[threadIdx.x].init(32 * warps);
             sync_block();
         }
 
@@ -76,8 +76,7 @@ local STAGES = cuda [[
             for (int n = 0, stage = 0, lap = 0; n < chunks; n++) {
                 full[stage].wait(lap);
                 use(n, ring[stage]);
-                sync_warp();
-                if (threadIdx.x % 32 == 0) empty[stage].arrive();
+                empty[stage].arrive();
                 if (++stage == stages) stage = 0, lap ^= 1;
             }
         }
@@ -154,8 +153,17 @@ local STATE = cuda [[
             for (int step = 0; step < steps; step++) {
                 const auto decay = load<Vector<f32, 4>>(record.decay[step / 2][threadIdx.x % 4] + step % 2 * 4);
                 #pragma unroll
-                for (int n = 0; n < 8 * tall; n++) blocks[n / 8][step].sums[n / 4 % 2][n % 4] *= decay[n / 4 % 2 * 2 + n % 2];
+                for (int n = 0; n < 8 * tall; n++)
+                    blocks[n / 8][step].sums[n / 4 % 2][n % 4] *= decay[n / 4 % 2 * 2 + n % 2];
             }
+        }
+
+        __device__ __forceinline__ void fade(const f32* log_decay) {
+            each_channel([&](int offset, auto element) {
+                const f32 decay = quick_exp(log_decay[offset / V]);
+                #pragma unroll
+                for (int j = 0; j < run; j++) element(j) *= decay;
+            });
         }
 
         // state' += rows' * factors
@@ -196,7 +204,8 @@ local STATE = cuda [[
 
         static __device__ __forceinline__ void multiply(Block (&x)[tall], Block (&y)[tall]) {
             #pragma unroll
-            for (int m = 0; m < tall; m++) x[m] = make_block([&](int r, int i) { return x[m].at(r, i) * y[m].at(r, i); });
+            for (int m = 0; m < tall; m++)
+                x[m] = make_block([&](int r, int i) { return x[m].at(r, i) * y[m].at(r, i); });
         }
         template <bool down>
         static __device__ __forceinline__ void mix(Block (&sums)[tall], const Block (&rows)[tall], const Square& by) {
@@ -238,13 +247,13 @@ local PREPARE_HERE = cuda [[
         },
         [&](int n, Stage& stage, Barrier&) {
             copy_slabs(nth(n) * chunk_tokens, stage);
-            prepare(stage.record, gates, nth(n) * chunk_tokens, length, scale,
+            prepare(stage.record, gates, nth(n) * chunk_tokens, length, !nth(n), scale,
                     relay.work + (threadIdx.x / 32 - warps) * ${work});
         });
 ]]
 
 local COPY_RECORDS = cuda [[
-    const Record* const first = (const Record*)records + sequences.first_piece(sequence.number, chunk_tokens) * H + head;
+    const auto* const first = (const Record*)records + sequences.first_piece(sequence.number, chunk_tokens) * H + head;
     const u32 bytes = ${directions} == 2 && !rewind ? replay_bytes : sizeof(Record);
     relay.feed(chunks, [](int) {}, [&](int n, Stage& stage, Barrier& full) {
         const Record* const from = first + i64(nth(n)) * H;
@@ -278,11 +287,13 @@ local BOTH_WAYS = cuda [[
     constexpr int every = ${span} / chunk_tokens;
     const i64 first_span = sequences.first_piece(sequence.number, ${span});
     auto number = [&](int n) { return (first_span + n / every) * H + head; };
+    const auto log_decays = ${log_decays};
     if (!rewind) {
         State state(slice, ${first});
         const auto update_rows = ${updates}.from(state.column);
         relay.drain(chunks, [&](int n, const Stage& stage) {
             if (n % every == 0) state.store_rounded((Vector<u32, 4>*)states, number(n));
+            if (first_decay_apart && !n) state.fade(log_decays[0]);
             Block found[tall] = {};
             state.advance<false>(stage, found, found);
             state.write(update_rows, n * chunk_tokens, length, found);
@@ -312,6 +323,7 @@ local BOTH_WAYS = cuda [[
         State::multiply(gates, found);
         grad.write(grad_writes, first, length, gates);
     });
+    if (first_decay_apart && length) grad.fade(log_decays[0]);
     grad.store_whole(${grad_first});
 ]]
 
@@ -321,6 +333,7 @@ local BOTH_WAYS = cuda [[
 ---@field feeders integer
 ---@field stages integer
 ---@field slices integer blocks for a head
+---@field slabs string the names of a stage's
 ---@field work_bytes integer
 ---@field shared integer bytes
 
@@ -328,18 +341,20 @@ local BOTH_WAYS = cuda [[
 ---@param c Config
 ---@return SweepShape
 function sweep.shape(p, c)
-    local width, slabs = c.warps * c.columns, p.has.grad_output and 3 or 2
-    local stage_bytes = record.bytes(p) + slabs * chunk.TOKENS * 2 * (width + c.columns)
+    local width, slabs = c.warps * c.columns, { "values", "writes", p.has.grad_output and "grad_outputs" or nil }
+    local stage_bytes = record.bytes(p) + #slabs * chunk.TOKENS * 2 * (width + c.columns)
     local work_bytes = c.fused and c.feeders * record.WORK_BYTES or 16
     return {
         warps = c.warps, columns = c.columns, feeders = c.feeders, stages = c.stages, work_bytes = work_bytes,
         slices = expr.ceil_div(p.V, width), shared = c.stages * (stage_bytes + 16) + work_bytes,
+        slabs = table.concat(slabs, ", "),
     }
 end
 
 local function launch(plan, p, c, name, drain)
     local shape, backward = sweep.shape(p, c), p.has.grad_output
-    local directions, feed = backward and 2 or 1, nil
+    local directions = backward and 2 or 1
+    local feed
     chunk.include(plan)
     record.include(plan)
     if c.fused then
@@ -348,7 +363,6 @@ local function launch(plan, p, c, name, drain)
         record.prepare_all(plan, p, c)
         feed = COPY_RECORDS { directions = directions, copy = p.target.arch >= 90 and IN_BULK or BY_LANES }
     end
-    shape.grad_outputs = backward and ", grad_outputs" or ""
     plan:include(STAGES(shape))
     plan:include(STATE)
     local copy = ("if (rewind) stage.grad_outputs.fill(%s, first, length, slice);"):format(tokens.rows "grad_output")
@@ -370,8 +384,9 @@ end
 ---@param c Config
 function sweep.forward(plan, p, c)
     launch(plan, p, c, "gdn2_sweep", FORWARD {
-        outputs = tokens.rows "output", boundaries = tokens.state(p, "boundary_states"), every = p.chunk // chunk.TOKENS,
-        first = tokens.state(p, "initial_state"), last = tokens.state(p, "final_state"),
+        outputs = tokens.rows "output", boundaries = tokens.state(p, "boundary_states"),
+        every = p.chunk // chunk.TOKENS, first = tokens.state(p, "initial_state"),
+        last = tokens.state(p, "final_state"),
     })
 end
 
@@ -389,7 +404,7 @@ function sweep.both_ways(plan, p, c)
         span = c.span, first = tokens.first_state(p), updates = tokens.buffer_rows("updates", "V"),
         grad_updates = tokens.buffer_rows("grad_updates", "V"), grad_values = tokens.rows "grad_value",
         grad_writes = tokens.rows "grad_write", grad_last = tokens.state(p, "grad_final_state"),
-        grad_first = tokens.state(p, "grad_initial_state"),
+        grad_first = tokens.state(p, "grad_initial_state"), log_decays = tokens.rows "log_decay",
     })
 end
 

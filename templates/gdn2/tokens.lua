@@ -186,6 +186,8 @@ end
 ---The state that the backward op replays from.
 ---@param p Problem
 ---@return string
-function tokens.first_state(p) return tokens.state(p, p.has.boundary_states and "boundary_states" or "initial_state") end
+function tokens.first_state(p)
+    return tokens.state(p, p.has.boundary_states and "boundary_states" or "initial_state")
+end
 
 return tokens

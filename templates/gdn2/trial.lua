@@ -61,7 +61,7 @@ end
 trial.cost = {
     cold = true,
     work = function(p)
-        local bytes, rows = 0, signature.rows(p)
+        local bytes, rows = 0, signature.rows(p) --[[@as integer]]
         for name, tensor in pairs(p.tensors) do
             bytes = bytes + (name == "state" and 8.0 * rows * p.H * p.K * p.V or bytes_of(tensor))
         end
