@@ -15,6 +15,7 @@ REASONS = {
     "split_warp": "its warp is split between",
     "no_phase_wait": "not finite",
     "lost_arrival": "deadlock in Barrier::wait",
+    "unfenced_read": "may overtake the load_matrices",
 }
 
 

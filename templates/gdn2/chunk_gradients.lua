@@ -171,7 +171,6 @@ local KERNEL = cuda [[
     copy(shared.grad_outputs, ${grad_outputs});
     copy_commit();
     const i64 checkpoint = (i64(blockIdx.x / bands) * steps + step) * (256 * tiles);
-    if (${prefetch} && !idle && lane < 2) prefetch_bytes((lane ? states : grad_states) + checkpoint, 512 * tiles);
     if (${l2norm}) {
         #pragma unroll
         for (int first = 0; first < span; first += 8 * crew) {
@@ -313,7 +312,7 @@ function chunk_gradients.plan(plan, p, c)
         body = KERNEL {
             span = c.span, crew = c.crew, shared = shared, sequences = tokens.sequences(p), gates = tokens.gates,
             updates = tokens.buffer_rows("updates", "V"), grad_updates = tokens.buffer_rows("grad_updates", "V"),
-            grad_outputs = tokens.rows "grad_output", l2norm = p.l2norm, prefetch = c.prefetch,
+            grad_outputs = tokens.rows "grad_output", l2norm = p.l2norm,
             reads = table.concat(reads, ", "), results = results,
         },
     }

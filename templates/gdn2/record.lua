@@ -67,6 +67,7 @@ local RECORD = cuda [[
         store(transposed.bytes + swizzle<32>(row_of_token(lane % 16), lane / 16 * 16), words);
     }
 
+    // It pays where few warps prepare. Where there are enough to hide each other's reads, it only costs.
     __device__ __forceinline__ void prefetch_chunk(const Gates& gates, int first, int length) {
         const int t = first + threadIdx.x % 16;
         #pragma unroll
@@ -184,7 +185,6 @@ local KERNEL = cuda [[
     if (!sequence.length) return;
     const int head = task % H;
     ${gates}
-    if (${prefetch}) prefetch_chunk(gates, 0, sequence.length);
     prepare(((Record*)records)[task], gates, 0, sequence.length, sequence.begin == sequences[sequence.number].begin,
             scale, shared_memory() + threadIdx.x / 32 * ${work});
 ]]
@@ -204,8 +204,7 @@ end
 ---Prepares every chunk at once, into the buffer `records`.
 ---@param plan Plan
 ---@param p Problem
----@param c Config
-function record.prepare_all(plan, p, c)
+function record.prepare_all(plan, p)
     local count = tokens.pieces(p, chunk.TOKENS) * p.H
     plan:buffer("records", "u8", count * record.bytes(p))
     plan:argument("record_count", count)
@@ -217,7 +216,6 @@ function record.prepare_all(plan, p, c)
         shared = WARPS * record.WORK_BYTES,
         body = KERNEL {
             warps = WARPS, work = record.WORK_BYTES, sequences = tokens.sequences(p), gates = tokens.gates,
-            prefetch = c.prefetch,
         },
     }
 end

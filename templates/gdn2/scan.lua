@@ -45,6 +45,15 @@ local SCAN = cuda [[
                 if (to && channel(i) < K && column < V) put(to + channel(i) * pitch + column, state[i]);
         }
 
+        // The whole block asks L2 for its columns of a state.
+        __device__ __forceinline__ void prefetch_state(const f32* from, i64 pitch) const {
+            constexpr u32 lines = ceil_div(width, 32);
+            for (u32 n = threadIdx.x; n < K * lines; n += 32 * warps) {
+                const int v = column - place + n % lines * 32;
+                if (v < V) prefetch(from + n / lines * pitch + v);
+            }
+        }
+
         template <class Visit> __device__ __forceinline__ void each(const f32* by_channel, Visit visit) {
             #pragma unroll
             for (int i = 0; i < held; i += 4) {
@@ -159,13 +168,20 @@ local FORWARD = cuda [[
 ]]
 
 local LOAD_SLOT = cuda [[
-    const i64 slot = has_slots ? slots[sequence.number] : sequence.number;
-    if (slot < 0 || slot >= pool) {
+    auto state_of = [&](u32 row, u32 its_head) -> f32* {
+        const i64 slot = row >= B ? -1 : has_slots ? slots[row] : i64(row);
+        return slot < 0 || slot >= pool ? nullptr : state + slot * state_stride0 + its_head * state_stride1;
+    };
+    // Blocks that start together also stop reading together. Memory then stays busy with the state of a later one.
+    constexpr u32 ahead = ${ahead};  // heads
+    const u32 later = block / slices + ahead;
+    f32 *const own = state_of(sequence.number, head), *const next = ahead ? state_of(later / H, later % H) : nullptr;
+    if (!own) {
         for (int t = 0; t < T && scan.writes(); t++) put<dtype, run>(outputs[t] + scan.column, {});
         return;
     }
-    f32* const own = state + slot * state_stride0 + head * state_stride1;
     scan.load_state(own, state_stride2);
+    if (next) scan.prefetch_state(next, state_stride2);
 ]]
 
 -- It finds the updates, and the state before each span.
@@ -274,7 +290,8 @@ function scan.forward(plan, p, c)
     launch(plan, scan.shape(p, c), step and "gdn2_step" or "gdn2_scan", signature.sequences(p) * p.H, FORWARD {
         sequences = tokens.sequences(p), opening = opening(), outputs = tokens.rows "output",
         boundaries = tokens.state(p, "boundary_states"), chunk = step and 1 or p.chunk,
-        load = step and LOAD_SLOT or ("scan.load_state(%s);"):format(tokens.state(p, "initial_state")),
+        load = step and LOAD_SLOT { ahead = (c.ahead << 20) // (4 * p.K * p.V) }
+            or ("scan.load_state(%s);"):format(tokens.state(p, "initial_state")),
         store = ("scan.store_state(%s);"):format(step and "own, state_stride2" or tokens.state(p, "final_state")),
     })
 end

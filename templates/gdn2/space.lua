@@ -18,10 +18,10 @@ local SCAN_KNOBS = {
 local CHUNKED_KNOBS = {
     { "columns", { 16, 32 }, when = chunked, doc = "in a warp" },
     { "fused", { true, false }, when = chunked, doc = "each block prepares its own chunks" },
-    { "feeders", { 1, 2, 4, 6, 8 }, when = chunked, doc = "warps that prepare or copy chunks" },
+    { "feeders", { 2, 4, 6, 8 }, when = chunked, doc = "warps that prepare or copy chunks" },
     { "stages", { 2, 3, 4, 6, 8, 10 }, when = chunked, doc = "chunks in shared memory" },
-    { "prefetch", { true, false }, when = chunked, doc = "ask L2 for whole rows before reading their parts" },
 }
+local AHEAD = { "ahead", { 0, 8, 4, 16 }, doc = "MiB of states between a block's own and the one that it prefetches" }
 local BACKWARD_KNOBS = {
     { "span", { 64, 32 }, doc = "tokens between the states that are kept" },
     { "crew", { 4, 8, 2 }, when = chunked, doc = "warps of 16 channels in a block of the gradients" },
@@ -68,7 +68,7 @@ local function chunked_objection(p, c)
     if c.warps * c.columns > 16 and c.warps * c.columns >= 2 * p.V then return "half of the columns would be unused" end
     if c.feeders > c.stages then return "a feeder needs a stage of its own" end
     if c.fused and c.stages > c.feeders + 4 then return "more stages would stay empty" end
-    if c.feeders ~= 2 and (c.feeders > 2) ~= c.fused then return "preparing takes more warps than copying" end
+    if c.feeders > 2 and not c.fused then return "two warps are enough to copy" end
     local threads = 32 * expr.round_up(c.warps + c.feeders, 4) --[[@as integer]]
     if sweep_registers(p, c) > math.min(REGISTERS // threads, MOST_REGISTERS) then
         return "the state does not fit in registers"
@@ -86,13 +86,18 @@ local function legal(p, c)
     return not why, why
 end
 
----Cycles for blocks that each take `alone` with a multiprocessor to themselves, and `busy` of its time otherwise.
+-- The estimates are in cycles. Their constants are fitted to an H100 at K = V = 128, where they are off by about 10%.
+
+---Two things that go on at once, but not quite without hindering each other.
+local function together(a, b) return (a ^ 3 + b ^ 3) ^ (1 / 3) end
+
+---For blocks that each take `alone` with a multiprocessor to themselves, and `busy` of its time otherwise.
 local function in_waves(p, blocks, threads, registers, shared, alone, busy)
     local target = p.target
     local resident = math.max(1, math.min(32, target.threads_per_multiprocessor // threads,
         REGISTERS // (threads * registers), target.shared_per_multiprocessor // (shared + 1024)))
     local each = math.ceil(blocks / target.multiprocessors)
-    return math.max(math.ceil(each / resident) * alone, each * busy) + 0.1 * (alone + each * busy)
+    return together(math.ceil(each / resident) * alone, each * busy)
 end
 
 local function memory_cycles(p, bytes) return bytes / (0.85 * p.target.bytes_per_second) * p.target.hertz end
@@ -100,34 +105,32 @@ local function memory_cycles(p, bytes) return bytes / (0.85 * p.target.bytes_per
 local function scan_cycles(p, c, heads, length)
     local shape, directions = scan.shape(p, c), p.has.grad_output and 2 or 1
     local shuffles = math.log(c.lanes, 2)
-    local issue = shape.held * (4 * c.run + 2) + 4 * c.run * shuffles + 20 + 0.8 * p.K / c.warps
-    local alone = 3000 + length * (issue + 60 * shuffles + 800 / math.min(c.warps, shape.staged))
+    local issue = shape.held * (8 * c.run + 2) + 4 * c.run * shuffles + 2 * p.K / c.warps
+    local alone = 1500 + length * (750 + issue + 35 * shuffles + 400 / math.min(c.warps, shape.staged))
     local cycles = in_waves(p, heads * shape.slices * directions, 32 * c.warps, scan_registers(shape), shape.shared,
-        alone, length * issue * c.warps / 4)
+        alone, 640 + length * issue * c.warps / 4)
     local segment = 4 * c.run * 32 // c.lanes -- bytes of a row of the state that a warp reads together
-    cycles = cycles + memory_cycles(p, 8.0 * heads * p.K * p.V) * (1 + 4 / segment + 0.01 * shape.slices)
+    cycles = together(cycles, memory_cycles(p, 8.0 * heads * p.K * p.V) * (0.9 + 15 / segment))
     if directions == 1 then return cycles end
     local again = scan.from_boundaries(p, c) and 0.5 or 1
-    return cycles + heads * length * p.K * p.V * (0.12 + 4 * again / c.span) / p.target.multiprocessors
+    return cycles + heads * length * p.K * p.V * (0.36 + 4 * again / c.span) / p.target.multiprocessors
 end
 
 local function chunked_cycles(p, c, heads, length)
     local shape, directions = sweep.shape(p, c), p.has.grad_output and 2 or 1
     local chunks, steps, tall = math.ceil(length / chunk.TOKENS), p.K / 16, c.columns / 16
-    local carry, prepare = 250 + 45 * steps * tall, 2000 + 900 * steps
-    local feed = c.fused and prepare / math.min(c.feeders, c.stages - 1) or 1500 / (c.stages - 1) + 100 / c.feeders
-    local busy = c.warps * (20 + steps * (10 + 6 * tall)) + (c.fused and 100 * steps or 35 * steps)
+    local carry, prepare = 240 + 71 * steps * tall, (1000 + 700 * steps) * (1 + (c.warps * tall + c.feeders) / 40)
+    local feed = c.fused and prepare / math.min(c.feeders, c.stages - 0.5) or 1000 / (c.stages - 1)
+    local alone = 4000 + (c.fused and prepare or 0) + chunks * together(carry, feed)
     local sweeps = in_waves(p, heads * shape.slices * directions, 32 * (c.warps + c.feeders), sweep_registers(p, c),
-        shape.shared, 4000 + chunks * (math.max(carry, feed) + 0.1 * feed), chunks * busy)
+        shape.shared, alone, chunks * steps * (26 * c.warps + (c.fused and 190 or 0)))
     local rows = 1.0 * heads * length
-    local read = directions * (c.fused and 10 or 7) * p.K * (1 + 0.05 * shape.slices) + (directions * 10 - 4) * p.V
-    local cycles = math.max(sweeps, memory_cycles(p, rows * read)) + 0.1 * sweeps
-    if not c.fused then cycles = cycles + prepare + memory_cycles(p, rows * 17 * p.K) end
-    if directions == 2 then
-        local bytes = 20 * p.K + 6 * p.V + 8 * p.K * p.V / c.span
-        cycles = cycles + memory_cycles(p, rows * bytes) * (c.crew == 4 and 1.2 or 1.3)
-    end
-    return cycles * (c.prefetch and 1 or 1.05)
+    local read = directions * (c.fused and 11 or 7.5) * p.K * (1 + 0.07 * shape.slices) + (directions * 11 - 4) * p.V
+    local cycles = together(sweeps, memory_cycles(p, rows * read))
+    if not c.fused then cycles = cycles + 3000 + together(prepare, memory_cycles(p, rows * 17 * p.K)) end
+    if directions == 1 then return cycles end
+    local bytes = 20 * p.K + 6 * p.V + 8 * p.K * p.V / c.span
+    return cycles + memory_cycles(p, rows * bytes) * (1.6 + 0.6 / c.crew + (c.crew > 4 and 0.15 or 0))
 end
 
 local function estimate(p, c)
@@ -146,7 +149,7 @@ end
 
 ---@type table<string, Space>
 return {
-    step = space({ WARPS }, SCAN_KNOBS),
+    step = space({ WARPS }, SCAN_KNOBS, { AHEAD }),
     forward = space({ STRATEGY, WARPS }, SCAN_KNOBS, CHUNKED_KNOBS),
     backward = space({ STRATEGY, WARPS }, SCAN_KNOBS, CHUNKED_KNOBS, BACKWARD_KNOBS),
 }

@@ -241,10 +241,7 @@ local KERNEL = cuda [[
 
 local PREPARE_HERE = cuda [[
     ${gates}
-    relay.feed(chunks,
-        [&](int n) {
-            if (${prefetch}) prefetch_chunk(gates, nth(n) * chunk_tokens, length);
-        },
+    relay.feed(chunks, [&](int n) { prefetch_chunk(gates, nth(n) * chunk_tokens, length); },
         [&](int n, Stage& stage, Barrier&) {
             copy_slabs(nth(n) * chunk_tokens, stage);
             prepare(stage.record, gates, nth(n) * chunk_tokens, length, !nth(n), scale,
@@ -262,7 +259,10 @@ local COPY_RECORDS = cuda [[
     });
 ]]
 
-local IN_BULK = "if (threadIdx.x % 32 == 0) full.copy_bulk(&stage.record, from, bytes);"
+local IN_BULK = cuda [[
+    // A warp can free a stage while its last reads still queue behind its stores. The fence waits for them.
+    if (threadIdx.x % 32 == 0) fence_async(), full.copy_bulk(&stage.record, from, bytes);
+]]
 local BY_LANES = cuda [[
     for (u32 at = threadIdx.x % 32 * 16; at < bytes; at += 512)
         copy_async<16>((char*)&stage.record + at, (const char*)from + at, true);
@@ -358,9 +358,9 @@ local function launch(plan, p, c, name, drain)
     chunk.include(plan)
     record.include(plan)
     if c.fused then
-        feed = PREPARE_HERE { gates = tokens.gates, prefetch = c.prefetch, work = record.WORK_BYTES }
+        feed = PREPARE_HERE { gates = tokens.gates, work = record.WORK_BYTES }
     else
-        record.prepare_all(plan, p, c)
+        record.prepare_all(plan, p)
         feed = COPY_RECORDS { directions = directions, copy = p.target.arch >= 90 and IN_BULK or BY_LANES }
     end
     plan:include(STAGES(shape))

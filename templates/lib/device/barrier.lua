@@ -75,6 +75,7 @@ return {
                     sim::check_access("copy_bulk", from, 16);
                     sim::check_shared("copy_bulk", to, 16);
                     sim::check_shared("copy_bulk", (char*)to + bytes - 16, 16);
+                    sim::check_no_reads(*sim::self->block, to, bytes);
                     sim::Copy& copy = sim::start_copy(to, from, bytes);
                     copy.group = INT32_MAX, copy.barrier = this;
                 }
@@ -87,11 +88,13 @@ return {
     {
         names = "fence_async",
         ptx = cuda [[
-            // Lets wgmma and bulk copies see the writes to shared memory that this thread has seen.
+            // Lets wgmma and bulk copies see the writes to shared memory that this thread has seen. It also
+            // keeps a bulk copy from overtaking earlier reads, which a Barrier alone does not: either the reader calls
+            // it before it arrives, or the thread that copies after it has waited.
             __device__ __forceinline__ void fence_async() {
                 asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
             }
         ]],
-        plain = cuda [[ inline void fence_async() {} ]],
+        plain = cuda [[ inline void fence_async() { sim::settle_reads(); } ]],
     },
 }

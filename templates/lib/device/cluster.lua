@@ -47,6 +47,7 @@ return {
                 for (u32 rank = 0; blocks >> rank; rank++) {
                     if (!(blocks >> rank & 1)) continue;
                     Barrier* const theirs = sim::in_peer(&barrier, rank);
+                    sim::check_no_reads(sim::self->block->cluster[rank], sim::in_peer(to, rank), bytes);
                     write(sim::start_own_copy(sim::in_peer(to, rank), bytes, theirs));
                     theirs->bytes -= bytes;
                     theirs->settle();

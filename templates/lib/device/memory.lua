@@ -150,22 +150,4 @@ return {
         ]],
         plain = cuda [[ inline void prefetch(const void* at) { (void)*(const volatile char*)at; } ]],
     },
-    {
-        names = "prefetch_bytes",
-        ptx = cuda [[
-            // The same for a range, in multiples of 16 bytes.
-            __device__ __forceinline__ void prefetch_bytes(const void* from, u32 bytes) {
-            #if __CUDA_ARCH__ >= 900
-                asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" :: "l"(from), "r"(bytes));
-            #else
-                for (u32 at = 0; at < bytes; at += 128) prefetch((const char*)from + at);
-            #endif
-            }
-        ]],
-        plain = cuda [[
-            inline void prefetch_bytes(const void* from, u32 bytes) {
-                if (sim::check_access("prefetch_bytes", from, 16)) prefetch((const char*)from + bytes - 1);
-            }
-        ]],
-    },
 }

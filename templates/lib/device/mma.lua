@@ -45,6 +45,7 @@ return {
             inline void load_matrices(u32 (&words)[4], const void* row) {
                 struct Lane { u32* words; const u32* row; };
                 sim::check_shared("load_matrices", row, 16);
+                sim::note_read(row);
                 sim::collective("load_matrices", Lane{words, (const u32*)row}, [](Lane** lanes) {
                     for (int l = 0; l < 32; l++)
                         for (int m = 0; m < 4; m++) lanes[l]->words[m] = lanes[8 * m + l / 4]->row[l % 4];
@@ -67,6 +68,7 @@ return {
             inline void load_matrices_transposed(u32 (&words)[4], const void* row) {
                 struct Lane { u32* words; const u16* row; };
                 sim::check_shared("load_matrices_transposed", row, 16);
+                sim::note_read(row);
                 sim::collective("load_matrices_transposed", Lane{words, (const u16*)row}, [](Lane** lanes) {
                     for (int l = 0; l < 32; l++)
                         for (int m = 0; m < 4; m++) {

@@ -96,6 +96,7 @@ local primitives = {
                 if (sim::self->products_started == sim::max_products) sim::fault("too many wgmma in flight");
                 sim::Product& product = sim::self->products[sim::self->products_started++];
                 product = {finish_wgmma<T, transposed, columns>, sums, a, b};
+                if (words) sim::settle_reads();  // which they are taken to come from
                 struct Lane { sim::Product* product; const u32* words; };
                 if (words) sim::collective("wgmma", Lane{&product, words}, [](Lane** lanes) {
                     for (int l = 0; l < 32; l++)

@@ -59,6 +59,7 @@ local FEED = cuda [[
             advance();
             return offset;
         }
+        // All that it has read from there must have gone into a wgmma by then, or a fence_async must come first.
         __device__ __forceinline__ void release() {
             empty[oldest].arrive();
             if constexpr (blocks > 1) {

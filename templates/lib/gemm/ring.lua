@@ -30,7 +30,7 @@ local RING = cuda [[
             copy_wait<0>();
         }
 
-        // `use(offset)` must be done with the stage when it returns.
+        // `use(offset)` must be done with the stage when it returns. Of bulk copies, see fence_async.
         template <class Use> __device__ __forceinline__ void consume(Use use) {
             full[stage].wait(lap);
             use(stage * stage_bytes);

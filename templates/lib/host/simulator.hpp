@@ -4,7 +4,8 @@
 // It is as unkind as the hardware is allowed to be. Blocks, warps and lanes run in a seeded random
 // order, and a warp keeps running until it must wait for another. Shared memory starts as NaNs. An
 // asynchronous copy spoils its destination at once and lands only at its wait, or when its
-// barrier's phase ends. A wgmma reads its operands only at its wait.
+// barrier's phase ends. A wgmma reads its operands only at its wait. The copy engine does not wait
+// for load_matrices.
 #include "fiber.hpp"
 
 #include <math.h>
@@ -83,7 +84,14 @@ struct Thread {
     int copies_started, copies_landed, groups;
     Product products[max_products];
     int products_started;
+    uint64_t settled_at; // when it last waited for its reads of shared memory
     Fiber fiber;
+};
+
+// The last load_matrices from 16 bytes of shared memory.
+struct Read {
+    const Thread *by;
+    uint64_t at;
 };
 
 struct Warp {
@@ -98,6 +106,8 @@ struct Block {
     Dim3 index;
     Block *cluster; // its first block, which the others follow
     char *shared;
+    Read *reads;
+    uint64_t clock;
     Thread *threads; // null in a loop, which has no fibers
     Warp *warps;
     int count, live, arrived;
@@ -178,6 +188,27 @@ inline char *start_own_copy(void *to, int bytes, const void *barrier) {
     Copy &copy = start_copy(to, source, bytes);
     copy.group = INT32_MAX, copy.barrier = barrier, copy.owned = source;
     return (char *)source;
+}
+
+inline void note_read(const void *at) {
+    Block &block = *self->block;
+    if (block.reads) block.reads[((const char *)at - block.shared) / 16] = {self, ++block.clock};
+}
+
+inline void settle_reads() { self->settled_at = self->block->clock; }
+
+// An arrival at a Barrier overtakes the reads before it, and so does the bulk copy that it lets go.
+// Either the reader or the thread that copies must have waited for them since.
+inline void check_no_reads(const Block &block, const void *at, size_t bytes) {
+    const size_t first = size_t((const char *)at - block.shared);
+    for (size_t byte = first; block.reads && byte < first + bytes; byte += 16) {
+        const Read &read = block.reads[byte / 16];
+        if (!read.by || read.at <= read.by->settled_at) continue;
+        if (&block != self->block || read.at > self->settled_at)
+            return fault("a bulk copy to byte %zu may overtake the load_matrices of thread %d: "
+                         "a fence_async is missing",
+                         byte, read.by->number);
+    }
 }
 
 inline int cluster_size() { return int(self->block->launch->cluster.volume()); }
@@ -334,6 +365,7 @@ inline void report_deadlock(Block &block) {
 
 inline void start_block(Block &block) {
     memset(block.shared, poison, block.launch->shared_bytes);
+    memset(block.reads, 0, block.launch->shared_bytes / 16 * sizeof(Read));
     block.live = block.count;
     for (int i = 0; i < block.count; i++) {
         Thread &thread = block.threads[i];
@@ -379,9 +411,10 @@ inline bool allocate(Block &block) {
     block.count = int(block.launch->block.volume());
     block.threads = (Thread *)calloc(block.count, sizeof(Thread));
     block.warps = (Warp *)calloc(block.count / warp_size + 1, sizeof(Warp));
+    block.reads = (Read *)calloc(block.launch->shared_bytes / 16 + 1, sizeof(Read));
     char *const arena = (char *)aligned_alloc(1024, 2 * shared_reach);
     if (arena) block.shared = arena + shared_reach, fence_shared(block, true);
-    if (!block.threads || !block.warps || !arena) return false;
+    if (!block.threads || !block.warps || !block.reads || !arena) return false;
     Copy *const copies = block.threads->copies =
         (Copy *)malloc(sizeof(Copy) * max_copies * block.count);
     for (int i = 0; copies && i < block.count; i++) {
@@ -404,6 +437,7 @@ inline void deallocate(Block &block) {
     }
     if (block.shared) fence_shared(block, false), free(block.shared - shared_reach);
     if (block.threads) free(block.threads->copies);
+    free(block.reads);
     free(block.warps);
     free(block.threads);
 }

@@ -7,7 +7,8 @@ local expr = require "lib.expr"
 local KERNEL = cuda [[
     enum { wrong, one_wrong, unwritten, overrun, underrun, workspace_overrun, only_when_large, hole_when_large,
            stale_workspace, no_barrier, no_wait, early_refill, unset_shared, misaligned, beyond_shared,
-           deadlock, split_warp, no_phase_wait, lost_arrival, input_written, hang, wild_write, none };
+           deadlock, split_warp, no_phase_wait, lost_arrival, unfenced_read, input_written, hang, wild_write,
+           none };
     constexpr int fault = ${fault};
     const i64 i = i64(blockIdx.x) * 64 + threadIdx.x, mirrored = i ^ 63;
     f32* const staged = (f32*)shared_memory();
@@ -23,7 +24,8 @@ local KERNEL = cuda [[
     if (fault == deadlock) threadIdx.x == 5 ? sync_block() : void(warp_shuffle(0, 0));
     if (fault == split_warp && threadIdx.x % 2) warp_shuffle(0, 0);
     if (fault == split_warp && threadIdx.x % 2 == 0) { u32 words[4]; load_matrices(words, staged); }
-    if (fault == no_phase_wait || fault == lost_arrival) {
+    if (fault == unfenced_read) { u32 words[4]; load_matrices(words, staged); }
+    if (fault == no_phase_wait || fault == lost_arrival || fault == unfenced_read) {
         Barrier& barrier = *(Barrier*)(staged + 62);
         sync_block();
         if (threadIdx.x == 0) barrier.init(fault == lost_arrival ? 65 : 64);
@@ -55,7 +57,7 @@ local ANYWHERE = {
 }
 local SIMULATED = {
     "no_barrier", "no_wait", "early_refill", "unset_shared", "misaligned", "beyond_shared", "deadlock", "split_warp",
-    "no_phase_wait", "lost_arrival",
+    "no_phase_wait", "lost_arrival", "unfenced_read",
 }
 
 local FATAL = {
