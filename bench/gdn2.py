@@ -86,7 +86,9 @@ def train(kiln: Kiln, name: str, with_fla: bool) -> list[tuple[float, float]]:
     """Prints a case's figures, and returns its speed-ups over FLA if they are known."""
     case = Training(kiln, name)
     errors = case.errors()
-    times = cold_medians({"forward": case.forward, "both": case.both, **(case.fla() if with_fla else {})})
+    times = cold_medians({"forward": case.forward, "both": case.both})
+    if with_fla:
+        times |= cold_medians(case.fla(), flushes=30)  # autograd takes milliseconds to launch it all
     print(f"{name}: {times['forward']:.0f} / {times['both']:.0f} us, errors {errors[0]:.4f} / {errors[1]:.4f}")
     print(f"  scratch {case.forward.bytes.value >> 20} / {case.backward.bytes.value >> 20} MiB")
     print(f"  {case.forward.config}\n  {case.backward.config}", flush=True)

@@ -9,11 +9,13 @@ import torch
 Work = Callable[[], object]
 
 
-def cold_medians(contenders: Mapping[str, Work], rounds: int = 5, samples: int = 10) -> dict[str, float]:
+def cold_medians(
+    contenders: Mapping[str, Work], rounds: int = 5, samples: int = 10, flushes: int = 1
+) -> dict[str, float]:
     """Microseconds by CUDA events, in interleaved rounds.
 
     Overwriting a large buffer before each sample empties L2, and lasts long enough to hide the
-    host's time to launch.
+    host's time to launch: about a third of a millisecond for each of the `flushes`.
     """
     flush = torch.empty(1 << 30, dtype=torch.uint8, device="cuda")
     times: dict[str, list[float]] = {name: [] for name in contenders}
@@ -21,7 +23,8 @@ def cold_medians(contenders: Mapping[str, Work], rounds: int = 5, samples: int =
         for name, work in contenders.items():
             for _ in range(samples):
                 start, stop = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-                flush.zero_()
+                for _ in range(flushes):
+                    flush.zero_()
                 start.record()
                 work()
                 stop.record()
