@@ -39,7 +39,7 @@ static void make_line(const kiln_arg args[ARGS], int n, char line[LINE]) {
         char *row = line + ((char *)args[i].tensor.data - (char *)args[0].tensor.data);
         for (int64_t c = 0; c < args[i].tensor.shape[3]; c++) {
             uint64_t seed = (uint64_t)(((int64_t)n * ARGS + i) * V + c);
-            float x = (float)(seed * seed * UINT64_C(0x9e3779b97f4a7c15) >> 40) / -(1 << 26);
+            float x = (float)(seed * seed * UINT64_C(0x9e3779b97f4a7c15) >> 40) / -0x1p26F;
             if (args[i].tensor.dtype == KILN_F32) memcpy(row + 4 * c, &x, 4);
             if (args[i].tensor.dtype == KILN_BF16) memcpy(row + 2 * c, (char *)&x + 2, 2);
         }
