@@ -291,7 +291,8 @@ local KERNEL = cuda [[
 ---@return integer bytes
 function chunk_gradients.shared(p, span)
     local pairs_bytes = 8 * 512 + 4 * chunk.TOKENS
-    return span * (3 * (2 * expr.round_up(p.V, 16) + 16) + 8) + span // chunk.TOKENS * pairs_bytes
+    local row_bytes = 2 * expr.round_up(p.V, 16) + 16 --[[@as integer]]
+    return span * (3 * row_bytes + 8) + span // chunk.TOKENS * pairs_bytes
 end
 
 ---@param plan Plan
