@@ -1,4 +1,5 @@
 -- The configs of the Gated DeltaNet-2 ops: which are legal, and a rough time for each.
+local block = require "lib.gemm.block"
 local chunk = require "gdn2.chunk"
 local chunk_gradients = require "gdn2.chunk_gradients"
 local expr = require "lib.expr"
@@ -27,7 +28,6 @@ local BACKWARD_KNOBS = {
     { "crew", { 4, 8, 2 }, when = chunked, doc = "warps of 16 channels in a block of the gradients" },
 }
 
-local REGISTERS, MOST_REGISTERS = 65536, 255
 local PREPARING = 128 -- registers
 
 local function least_alignment(p, measure)
@@ -37,8 +37,6 @@ local function least_alignment(p, measure)
     end
     return least
 end
-
-local function scan_registers(shape) return shape.held * shape.run + 56 end
 
 local function scan_objection(p, c)
     local shape = scan.shape(p, c)
@@ -51,9 +49,13 @@ local function scan_objection(p, c)
     if c.warps > 1 and shape.width >= 2 * p.V then return "half of the warps would have no columns" end
 end
 
-local function sweep_registers(p, c)
+---@return Footprint
+local function sweep_footprint(p, c)
     local carrying = expr.round_up(p.K, 16) * c.columns // 32 + 40 + c.columns
-    return math.max(carrying, c.fused and PREPARING or 0)
+    return {
+        threads = 32 * (c.warps + c.feeders), registers = math.max(carrying, c.fused and PREPARING or 0),
+        shared = sweep.shape(p, c).shared,
+    }
 end
 
 local function chunked_objection(p, c)
@@ -69,11 +71,8 @@ local function chunked_objection(p, c)
     if c.feeders > c.stages then return "a feeder needs a stage of its own" end
     if c.fused and c.stages > c.feeders + 4 then return "more stages would stay empty" end
     if c.feeders > 2 and not c.fused then return "two warps are enough to copy" end
-    local threads = 32 * expr.round_up(c.warps + c.feeders, 4) --[[@as integer]]
-    if sweep_registers(p, c) > math.min(REGISTERS // threads, MOST_REGISTERS) then
-        return "the state does not fit in registers"
-    end
-    if sweep.shape(p, c).shared > p.target.shared_per_block then return "the stages do not fit in shared memory" end
+    local _, too_large = block.fits(p.target, sweep_footprint(p, c))
+    if too_large then return too_large end
     if not p.has.grad_output then return end
     if c.crew > 2 and 16 * c.crew >= 2 * p.K then return "half of the crew would have no channels" end
     local function fits(span) return chunk_gradients.shared(p, span) <= p.target.shared_per_block end
@@ -88,16 +87,11 @@ end
 
 -- The estimates are in cycles. Their constants are fitted to an H100 at K = V = 128, where they are off by about 10%.
 
----Two things that go on at once, but not quite without hindering each other.
-local function together(a, b) return (a ^ 3 + b ^ 3) ^ (1 / 3) end
-
 ---For blocks that each take `alone` with a multiprocessor to themselves, and `busy` of its time otherwise.
-local function in_waves(p, blocks, threads, registers, shared, alone, busy)
-    local target = p.target
-    local resident = math.max(1, math.min(32, target.threads_per_multiprocessor // threads,
-        REGISTERS // (threads * registers), target.shared_per_multiprocessor // (shared + 1024)))
-    local each = math.ceil(blocks / target.multiprocessors)
-    return together(math.ceil(each / resident) * alone, each * busy)
+local function in_waves(p, blocks, footprint, alone, busy)
+    local resident = math.max(1, block.resident(p.target, footprint))
+    local each = math.ceil(blocks / p.target.multiprocessors)
+    return block.overlapped(math.ceil(each / resident) * alone, each * busy)
 end
 
 local function memory_cycles(p, bytes) return bytes / (0.85 * p.target.bytes_per_second) * p.target.hertz end
@@ -107,10 +101,10 @@ local function scan_cycles(p, c, heads, length)
     local shuffles = math.log(c.lanes, 2)
     local issue = shape.held * (8 * c.run + 2) + 4 * c.run * shuffles + 2 * p.K / c.warps
     local alone = 1500 + length * (750 + issue + 35 * shuffles + 400 / math.min(c.warps, shape.staged))
-    local cycles = in_waves(p, heads * shape.slices * directions, 32 * c.warps, scan_registers(shape), shape.shared,
-        alone, 640 + length * issue * c.warps / 4)
+    local footprint = { threads = 32 * c.warps, registers = shape.held * c.run + 56, shared = shape.shared }
+    local cycles = in_waves(p, heads * shape.slices * directions, footprint, alone, 640 + length * issue * c.warps / 4)
     local segment = 4 * c.run * 32 // c.lanes -- bytes of a row of the state that a warp reads together
-    cycles = together(cycles, memory_cycles(p, 8.0 * heads * p.K * p.V) * (0.9 + 15 / segment))
+    cycles = block.overlapped(cycles, memory_cycles(p, 8.0 * heads * p.K * p.V) * (0.9 + 15 / segment))
     if directions == 1 then return cycles end
     local again = scan.from_boundaries(p, c) and 0.5 or 1
     return cycles + heads * length * p.K * p.V * (0.36 + 4 * again / c.span) / p.target.multiprocessors
@@ -121,13 +115,13 @@ local function chunked_cycles(p, c, heads, length)
     local chunks, steps, tall = math.ceil(length / chunk.TOKENS), p.K / 16, c.columns / 16
     local carry, prepare = 240 + 71 * steps * tall, (1000 + 700 * steps) * (1 + (c.warps * tall + c.feeders) / 40)
     local feed = c.fused and prepare / math.min(c.feeders, c.stages - 0.5) or 1000 / (c.stages - 1)
-    local alone = 4000 + (c.fused and prepare or 0) + chunks * together(carry, feed)
-    local sweeps = in_waves(p, heads * shape.slices * directions, 32 * (c.warps + c.feeders), sweep_registers(p, c),
-        shape.shared, alone, chunks * steps * (26 * c.warps + (c.fused and 190 or 0)))
+    local alone = 4000 + (c.fused and prepare or 0) + chunks * block.overlapped(carry, feed)
+    local sweeps = in_waves(p, heads * shape.slices * directions, sweep_footprint(p, c), alone,
+        chunks * steps * (26 * c.warps + (c.fused and 190 or 0)))
     local rows = 1.0 * heads * length
     local read = directions * (c.fused and 11 or 7.5) * p.K * (1 + 0.07 * shape.slices) + (directions * 11 - 4) * p.V
-    local cycles = together(sweeps, memory_cycles(p, rows * read))
-    if not c.fused then cycles = cycles + 3000 + together(prepare, memory_cycles(p, rows * 17 * p.K)) end
+    local cycles = block.overlapped(sweeps, memory_cycles(p, rows * read))
+    if not c.fused then cycles = cycles + 3000 + block.overlapped(prepare, memory_cycles(p, rows * 17 * p.K)) end
     if directions == 1 then return cycles end
     local bytes = 20 * p.K + 6 * p.V + 8 * p.K * p.V / c.span
     return cycles + memory_cycles(p, rows * bytes) * (1.6 + 0.6 / c.crew + (c.crew > 4 and 0.15 or 0))
