@@ -3,6 +3,7 @@ local algebra_of = require "clifford.algebra"
 local arithmetic = require "clifford.arithmetic"
 local cuda = require "lib.template"
 local signature = require "clifford.signature"
+local traffic = require "lib.traffic"
 
 local ONE_PARITY = cuda [[
     constexpr bool odd[] = {${odd}};
@@ -66,17 +67,10 @@ function trial.cost(multiply_adds)
     return {
         cold = true,
         work = function(p)
-            local bytes, passes = 0, p.has.grad_output and 2 or 1
-            for _, tensor in pairs(p.tensors) do
-                local elements = tensor.present and 1.0 or 0
-                for _, extent in ipairs(tensor.present and tensor.shape or {}) do
-                    elements = elements * extent
-                end
-                bytes = bytes + elements * tensor.size
-            end
+            local passes = p.has.grad_output and 2 or 1
             local matrices = p.has.linear_weight or #p.tensors.weight.shape == 3
             return {
-                flops = 2.0 * passes * p.B * multiply_adds(p, algebra_of(p)), bytes = bytes,
+                flops = 2.0 * passes * p.B * multiply_adds(p, algebra_of(p)), bytes = traffic.of_tensors(p),
                 unit = matrices and (p.tf32 and "tf32" or p.dtype) or "f32",
             }
         end,

@@ -1,6 +1,7 @@
 -- How the Gated DeltaNet-2 ops are checked and timed: their samples, tolerances and least work.
 local cuda = require "lib.template"
 local signature = require "gdn2.signature"
+local traffic = require "lib.traffic"
 
 local trial = {}
 
@@ -49,22 +50,12 @@ function trial.tolerance(p) return (p.has.grad_output and BACKWARD or FORWARD)[p
 ---@type table<string, number>
 trial.step_tolerance = { f32 = FORWARD.f32 }
 
-local function bytes_of(tensor)
-    local bytes = tensor.present and 1.0 * tensor.size or 0
-    for _, extent in ipairs(tensor.present and tensor.shape or {}) do
-        bytes = bytes * extent
-    end
-    return bytes
-end
-
 ---@type CostSpec
 trial.cost = {
     cold = true,
     work = function(p)
-        local bytes, rows = 0, signature.rows(p) --[[@as integer]]
-        for name, tensor in pairs(p.tensors) do
-            bytes = bytes + (name == "state" and 8.0 * rows * p.H * p.K * p.V or bytes_of(tensor))
-        end
+        local rows = signature.rows(p) --[[@as integer]]
+        local bytes = traffic.of_tensors(p, "state") + (p.has.state and 8.0 * rows * p.H * p.K * p.V or 0)
         local multiply_adds = (p.has.grad_output and 6.0 or 3.0) * rows * p.T * p.H * p.K * p.V
         return { flops = 2 * multiply_adds, bytes = bytes, unit = p.dtype }
     end,

@@ -1,0 +1,22 @@
+-- The memory traffic that an op's cost counts.
+local traffic = {}
+
+---The bytes of reading or writing each tensor of a call once.
+---@param p Problem whose dimensions are all numbers
+---@param except string? a tensor to leave out
+---@return number
+function traffic.of_tensors(p, except)
+    local total = 0.0
+    for name, tensor in pairs(p.tensors) do
+        if tensor.present and name ~= except then
+            local bytes = 1.0 * tensor.size
+            for _, extent in ipairs(tensor.shape) do
+                bytes = bytes * extent --[[@as integer]]
+            end
+            total = total + bytes
+        end
+    end
+    return total
+end
+
+return traffic
