@@ -2,18 +2,13 @@
 
 import unittest
 
-from harness import DEVICE, Case, main
+from harness import AMPERE, DEVICE, SAMPLE, FamilyConfigs, main
 
-SAMPLE = 12 if DEVICE == "cuda" else 3
-AMPERE = "sim:sm_86" if DEVICE == "sim" else DEVICE
 PRODUCT, LAYER = "grad_x,grad_y,grad_weight", "grad_x,grad_weight,grad_linear_weight,grad_linear_bias"
 
 
-class Configs(Case):
-    def check(self, problem, count=SAMPLE, device=DEVICE):
-        report = self.report("check", *f"clifford.{problem}".split(), "--sample", count, "--device", device)
-        self.assertEqual(report["failures"], [])
-        self.assertGreater(report["checked"], 0)
+class Configs(FamilyConfigs):
+    family = "clifford"
 
     def check_engines(self, problem):
         self.check(f"{problem} config=engine=mma", SAMPLE - 1)

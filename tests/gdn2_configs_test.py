@@ -2,17 +2,11 @@
 
 import unittest
 
-from harness import DEVICE, Case, main
-
-SAMPLE = 12 if DEVICE == "cuda" else 3
-AMPERE = "sim:sm_86" if DEVICE == "sim" else DEVICE
+from harness import AMPERE, DEVICE, FamilyConfigs, main
 
 
-class Configs(Case):
-    def check(self, problem, count=SAMPLE, device=DEVICE):
-        report = self.report("check", *f"gdn2.{problem}".split(), "--sample", count, "--device", device)
-        self.assertEqual(report["failures"], [])
-        self.assertGreater(report["checked"], 0)
+class Configs(FamilyConfigs):
+    family = "gdn2"
 
     def test_rings_that_go_round_many_times(self):
         self.check("forward B=1 T=339 H=1 K=72 V=136 dtype=bf16 chunk=48 with=boundary_states config=strategy=chunked")

@@ -17,6 +17,8 @@ import numpy as np
 KILN = os.path.abspath(os.environ.get("KILN", "build/kiln"))
 TESTS = Path(__file__).resolve().parent
 DEVICE = sys.argv[1] if len(sys.argv) > 1 else "sim"
+AMPERE = "sim:sm_86" if DEVICE == "sim" else DEVICE
+SAMPLE = 12 if DEVICE == "cuda" else 3
 
 # NumPy has no bfloat16, so such arrays are their bits, in a dtype that nothing else here uses.
 BF16 = np.dtype("<i2")
@@ -115,6 +117,15 @@ class Case(unittest.TestCase):
     def run_op(self, problem, **tensors):
         self.kiln(*self.run_words(problem, tensors))
         return load(self.out)
+
+
+class FamilyConfigs(Case):
+    """Checks samples of the configs of the ops in a `family`."""
+
+    def check(self, problem, count=SAMPLE, device=DEVICE):
+        report = self.report("check", *f"{self.family}.{problem}".split(), "--sample", count, "--device", device)
+        self.assertEqual(report["failures"], [])
+        self.assertGreater(report["checked"], 0)
 
 
 class MockCase(Case):
