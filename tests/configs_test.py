@@ -3,7 +3,7 @@
 import random
 import unittest
 
-from harness import DEVICE, Case, main
+from harness import AMPERE, DEVICE, Case, main
 
 SAMPLE = 40 if DEVICE == "cuda" else 6
 
@@ -33,8 +33,7 @@ class Configs(Case):
 
     def test_tf32_on_ampere_too(self):
         for op in "forward", "backward_weight":
-            device = "sim:sm_86" if DEVICE == "sim" else DEVICE
-            self.check(f"conv.{op} dtype=f32 tf32=true Ci=18 Co=40 V=8", SAMPLE, device)
+            self.check(f"conv.{op} dtype=f32 tf32=true Ci=18 Co=40 V=8", SAMPLE, AMPERE)
 
     def test_exact_f32(self):
         self.check("conv.forward dtype=f32 Ci=5 Co=70 with=bias", SAMPLE)
