@@ -84,13 +84,6 @@ local SEQUENCES = cuda [[
         store(to, rounded);
     }
 
-    // Over `lanes` lanes that lie `apart`. Each gets the same bits.
-    template <int lanes, int apart = 1> __device__ __forceinline__ f32 sum_over_lanes(f32 x) {
-        #pragma unroll
-        for (int reach = apart; reach < lanes * apart; reach *= 2) x += warp_shuffle(x, threadIdx.x ^ reach);
-        return x;
-    }
-
     // What a row of query or key is multiplied by. `lanes` neighbours read it together, in runs.
     template <int lanes, int run> __device__ __forceinline__ f32 shrink(const dtype* row, bool real) {
         if (!${l2norm}) return 1;

@@ -1,5 +1,6 @@
 -- Adds the partial sums that other kernels have left in the workspace, in a fixed order, and rounds them once.
 local cuda = require "lib.template"
+local dtype = require "lib.dtype"
 local expr = require "lib.expr"
 
 local THREADS, ENOUGH_BLOCKS = 256, 512
@@ -8,13 +9,13 @@ local KERNEL = cuda [[
     // A block takes `across` vectors, and its threads take their parts in turn, `down` at a time.
     constexpr u32 width = ${width}, across = ${across}, down = ${threads} / across;
     constexpr i64 elements = ${elements};
-    const u32 matrix = blockIdx.y;
-    const i64 element = (i64(blockIdx.x) * across + threadIdx.x % across) * width;
+    const u32 matrix = blockIdx.x / ${blocks};
+    const i64 element = (i64(blockIdx.x % ${blocks}) * across + threadIdx.x % across) * width;
     ${range}
     let_next_start();
     await_previous();
 
-    using Sums = Vector<f32, width>;
+    using Sums = Vector<${type}, width>;
     Sums sums = {};
     auto add = [&](const Sums& more) {
         #pragma unroll
@@ -33,34 +34,42 @@ local KERNEL = cuda [[
     }
     if (threadIdx.x >= across || element >= elements) return;
     #pragma unroll
-    for (u32 i = 0; i < width; i++) ${into}[${place}] = ${dtype}(sums[i]);
+    for (u32 i = 0; i < width; i++) ${write}
 ]]
 
 ---@class PartsSpec
----@field parts string a buffer of f32, in which the parts lie end to end
+---@field parts string a buffer, in which the parts lie end to end
+---@field type string? of its elements: f32 unless given
 ---@field elements integer in a part
 ---@field into string a packed tensor
----@field matrices integer? sums of that many elements in it: 1 unless given
+---@field matrices Int? sums of that many elements in it: 1 unless given
 ---@field range Text defines `first` and `count`: which parts belong to `matrix`
+---@field most integer? the largest `count`, where that is known to be small
 ---@field turned integer? a part has this many columns, and is the transpose of its sum
+---@field writer string? a function of a place and a sum, which `range` defines, to do the writing
 
 ---@param plan Plan
 ---@param spec PartsSpec
 return function(plan, spec)
-    local width, matrices = math.min(4, spec.elements & -spec.elements), spec.matrices or 1
+    local type, matrices = spec.type or "f32", spec.matrices or 1
+    local width = math.min(16 // dtype.size[type], spec.elements & -spec.elements)
     local vectors = spec.elements // width
-    local across = expr.min(expr.ceil_pow2(math.min(vectors * matrices // ENOUGH_BLOCKS, vectors)), THREADS)
+    local all = vectors * (expr.is_symbolic(matrices) and 1 or matrices)
+    local wanted = math.max(math.min(all // ENOUGH_BLOCKS, vectors), THREADS // (spec.most or THREADS))
+    local across = expr.min(expr.ceil_pow2(wanted), THREADS)
+    local blocks = expr.ceil_div(vectors, across)
     local place = spec.turned and ("(element + i) %% %d * %d + (element + i) / %d"):format(
-        spec.turned, spec.elements // spec.turned, spec.turned)
+        spec.turned, spec.elements // spec.turned, spec.turned) or "matrix * elements + element + i"
+    local write = spec.writer and ("%s(%s, sums[i]);"):format(spec.writer, place)
+        or ("%s[%s] = %s(sums[i]);"):format(spec.into, place, plan.p.tensors[spec.into].dtype)
     plan:kernel {
         name = spec.into .. "_finish",
-        grid = { expr.ceil_div(vectors, across), matrices },
+        grid = blocks * matrices,
         block = THREADS,
-        shared = THREADS * width * 4,
+        shared = THREADS * width * dtype.size[type],
         body = KERNEL {
-            width = width, across = across, threads = THREADS, elements = spec.elements, range = spec.range,
-            parts = spec.parts, into = spec.into, dtype = plan.p.tensors[spec.into].dtype,
-            place = place or "matrix * elements + element + i",
+            width = width, across = across, threads = THREADS, blocks = blocks, elements = spec.elements,
+            range = spec.range, parts = spec.parts, type = type, write = write,
         },
     }
 end

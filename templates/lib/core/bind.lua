@@ -6,22 +6,14 @@ local errors = require "lib.errors"
 local expr = require "lib.expr"
 local registry = require "lib.core.registry"
 local settings = require "lib.core.settings"
+local settle_shapes = require "lib.core.shapes"
 
 local refuse = errors.refuse
 
----@class DimSpec
----@field [1] string its name
----@field dynamic boolean? a kernel argument, bucketed in the key
----@field min integer? 0 unless given
----@field max integer?
----@field like string? for a problem without tensors: take this dimension's value, if it was set
----@field default integer? and otherwise this
----@field ragged integer? a small, awkward value of a dynamic dimension, for checks
----@field doc string?
-
 ---@class TensorSpec
 ---@field [1] string its name
----@field shape string such as "M, V"; for an opaque tensor, its size in bytes
+---@field shape string? such as "M, V"; for an opaque tensor, its size in bytes
+---@field bytes (fun(p: Problem): Int)? in place of an opaque tensor's shape
 ---@field shape_note string? added to the refusal of another shape
 ---@field role "in"|"out"|"inout"|nil
 ---@field dtype string? a dtype, or an attribute that holds one: "dtype" unless given
@@ -72,7 +64,6 @@ local refuse = errors.refuse
 ---@field sized boolean a dynamic dimension was given
 
 local MAX_ALIGN = 16
-local MAX_EXTENT = 1 << 48
 
 ---@type AttributeSpec[]
 local COMMON = {
@@ -200,102 +191,6 @@ local function settle_dtypes(call, request)
     end
 end
 
-local function declare_shapes(call, dims)
-    local symbols, used = {}, {}
-    for _, dim in ipairs(dims) do
-        symbols[dim[1]] = expr.variable(dim[1])
-    end
-    for _, tensor in ipairs(call.tensors) do
-        tensor.shape = expr.parse(tensor.spec.shape, function(name)
-            used[name] = used[name] or tensor.present
-            return symbols[name] or rawget(call.values, name)
-        end)
-    end
-    for _, dim in ipairs(dims) do
-        if used[dim[1]] then
-            call.dims[#call.dims + 1] = dim
-        elseif call.texts[dim[1]] then
-            refuse("%s: %s belongs to a tensor that this call lacks; add it with `with=`", call.name, dim[1])
-        end
-    end
-end
-
-local function shape_text(shape)
-    local parts = {}
-    for i, extent in ipairs(shape) do
-        parts[i] = tostring(extent)
-    end
-    return "[" .. table.concat(parts, ",") .. "]"
-end
-
-local function extents_of(tensor, values)
-    local extents = {}
-    for axis, extent in ipairs(tensor.shape) do
-        extents[axis] = expr.substitute(extent, values)
-    end
-    return extents
-end
-
-local function refuse_shape(call, tensor, values)
-    local note = tensor.spec.shape_note
-    refuse("%s: %s has shape %s; expected %s%s", call.name, tensor.name, shape_text(call.given[tensor.name].shape),
-        shape_text(extents_of(tensor, values)), note and ", " .. note or "")
-end
-
----Takes each dimension from the first tensor that shows it.
-local function read_extents(call, extents, witness)
-    for _, tensor in ipairs(call.tensors) do
-        local arg = call.given[tensor.name]
-        if arg and #arg.shape ~= #tensor.shape then refuse_shape(call, tensor, {}) end
-        for axis, extent in ipairs(arg and arg.shape or {}) do
-            local symbol, offset = expr.as_offset(tensor.shape[axis])
-            local name = symbol and symbol.name
-            if name and not extents[name] then
-                extents[name], witness[name] = extent - offset, arg.name
-            elseif name and extents[name] ~= extent - offset then
-                if tensor.spec.shape_note then refuse_shape(call, tensor, extents) end
-                refuse("%s: %s has %s=%d but %s has %s=%d", call.name, arg.name, name, extent - offset,
-                    witness[name], name, extents[name])
-            end
-        end
-    end
-end
-
-local function settle_dims(call)
-    local extents, witness = {}, {}
-    for _, dim in ipairs(call.dims) do
-        local name, text = dim[1], call.texts[dim[1]]
-        extents[name] = text and attribute.read(call.name, { name, type = "int" }, text)
-        witness[name] = text and "the problem"
-    end
-    read_extents(call, extents, witness)
-    for _, dim in ipairs(call.dims) do
-        local name, min, max = dim[1], dim.min or 0, dim.max or MAX_EXTENT
-        local value = extents[name] or (not next(call.given) and (extents[dim.like] or dim.default))
-        if not value then refuse("%s: no tensor shows %s, so the problem must set it", call.name, name) end
-        if value < min or value > max then
-            refuse("%s: %s has %s=%d; expected %d to %d", call.name, witness[name] or "the problem", name,
-                value, min, max)
-        end
-        call.sized = call.sized or (dim.dynamic and extents[name] ~= nil)
-        call.values[name] = value
-    end
-end
-
-local function check_shape(call, tensor)
-    local arg, expected, bytes = call.given[tensor.name], extents_of(tensor, call.values), tensor.size + 0.0
-    for _, extent in ipairs(expected) do
-        bytes = bytes * math.max(extent, 1)
-    end
-    if bytes >= 2.0 ^ 62 then
-        refuse("%s: %s, of shape %s, is too large to address", call.name, tensor.name, shape_text(expected))
-    elseif arg and shape_text(arg.shape) ~= shape_text(expected) then
-        refuse_shape(call, tensor, call.values)
-    elseif arg and not arg.packed and not tensor.spec.strided then
-        refuse("%s: %s has strides %s, but it must be packed", call.name, arg.name, shape_text(arg.strides))
-    end
-end
-
 local function alignment(bytes) return (bytes | MAX_ALIGN) & -(bytes | MAX_ALIGN) end
 
 ---The call's alignment class is the worst alignment among the tensors that fall short of their best.
@@ -352,6 +247,7 @@ end
 ---@field deterministic boolean?
 ---@field ignore_outputs boolean? outputs are only named
 ---@field any_integer boolean? the caller will convert integer tensors
+---@field describing boolean? any size will do
 
 ---@param request Request
 ---@return Call
@@ -384,11 +280,7 @@ return function(request)
 
     declare_tensors(call, request)
     settle_dtypes(call, request)
-    declare_shapes(call, dims)
-    settle_dims(call)
-    for _, tensor in ipairs(call.tensors) do
-        if tensor.present then check_shape(call, tensor) end
-    end
+    settle_shapes(call, dims, request.describing)
     settle_alignment(call)
     settle_scalars(call, request.args)
     errors.strict(call.values, "attribute or dimension")

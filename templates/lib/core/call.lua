@@ -47,7 +47,7 @@ end
 function faces.spell(call, sizing, with_scalars)
     local words, optional = { call.name }, {}
     for _, dim in ipairs(call.dims) do
-        local value = call.values[dim[1]]
+        local value = not dim.absent and call.values[dim[1]] or nil
         if dim.dynamic then value = sizing(dim, value) end
         words[#words + 1] = value and ("%s=%d"):format(dim[1], value)
     end

@@ -25,7 +25,7 @@ local function describe_tensor(spec, add)
         notes[#notes + 1] = spec[flag] and flag or nil
     end
     add("tensors", "name", spec[1], "role", spec.role or "in", "dtype", spec.opaque and "u8" or spec.dtype or "dtype",
-        "shape", "[" .. spec.shape .. "]", "notes", table.concat(notes, ", "), "about", spec.doc or "")
+        "shape", "[" .. (spec.shape or "bytes") .. "]", "notes", table.concat(notes, ", "), "about", spec.doc or "")
 end
 
 local function describe_attribute(call, section, spec, add)
@@ -44,7 +44,8 @@ function describe.op(call)
     end
     local dims = call.op.dims
     for _, dim in ipairs(type(dims) == "table" and dims or call.dims) do
-        add("dimensions", "name", dim[1], "kind", dim.dynamic and "dynamic" or "exact",
+        local kind = (dim.dynamic and "dynamic" or "exact") .. (dim.optional and ", optional" or "")
+        add("dimensions", "name", dim[1], "kind", kind,
             "range", ("%d..%s"):format(dim.min or 0, dim.max or ""), "about", dim.doc or "")
     end
     for _, spec in ipairs(call.op.attributes or {}) do

@@ -19,7 +19,9 @@ function verbs.bind(request) return contract(bind(request)) end
 
 function verbs.expand(request) return { problems = expand(request.problem, request.most) } end
 
-function verbs.describe(request) return request.problem and describe.op(bind(request)) or describe.all() end
+function verbs.describe(request)
+    return request.problem and describe.op(bind { problem = request.problem, describing = true }) or describe.all()
+end
 
 function verbs.pins(request) return space.parse(bind(request), request.config) end
 

@@ -105,6 +105,17 @@ return {
         ]],
     },
     {
+        names = "sum_over_lanes",
+        both = cuda [[
+            // Over `lanes` lanes that lie `apart`. Each gets the same bits.
+            template <int lanes, int apart = 1, class T> __device__ __forceinline__ T sum_over_lanes(T x) {
+                #pragma unroll
+                for (int reach = apart; reach < lanes * apart; reach *= 2) x += warp_shuffle(x, threadIdx.x ^ reach);
+                return x;
+            }
+        ]],
+    },
+    {
         names = "atomic_add atomic_min atomic_exchange atomic_compare_swap",
         ptx = cuda [[
             // Each returns the old value.
