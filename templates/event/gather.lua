@@ -1,0 +1,157 @@
+-- event.gather: the transpose of event.scatter, and so its gradient for the spikes.
+local cuda = require "lib.template"
+local machine = require "event.machine"
+local signature = require "event.signature"
+local sum_parts = require "lib.sum_parts"
+local trial = require "event.trial"
+
+local op = { api = 1, doc = "Each neuron's weighted sum over its targets: the transpose of event.scatter" }
+
+op.attributes = signature.attributes { "dtype", "index_dtype", "shared" }
+
+op.dims = signature.dims
+
+function op.tensors(p)
+    return {
+        { "post", shape = "B, n_post" },
+        signature.weight(p, "weight", "in"),
+        signature.indices "in",
+        { "pre", shape = "B, n_pre", role = "out" },
+    }
+end
+
+local MOST_SLICES = 16 -- each of which reads the whole table
+
+local function ceil_div(a, b) return (a + b - 1) // b end
+
+local function shape(p, c)
+    local staged, size = c.strategy == "staged", p.tensors.post.size
+    local slices = staged and ceil_div(p.n_post, p.target.shared_per_block // size) or 1
+    local range, turns = ceil_div(p.n_post, slices), ceil_div(p.n_pre, c.block // c.lanes)
+    local shared = staged and range * size or 0
+    local most = math.max(machine.slots(p.target, c.block, shared) // slices // c.sharing, 1)
+    return {
+        slices = slices, range = range, shared = shared, turns = turns, parts = math.min(turns, most),
+        depth = math.min(ceil_div(p.n_conn, c.lanes * c.width), p.dtype == "f64" and 2 or 4),
+    }
+end
+
+op.space = {
+    version = 1,
+    knobs = {
+        { "strategy", { "staged", "direct" }, doc = "keep post in shared memory, in as many slices as that takes, or not" },
+        { "sharing", { 1, 4, 16, 64 }, doc = "a step gets this fraction of the GPU, and the rest of the batch the rest" },
+        { "lanes", { 32, 16, 8, 4, 1 }, doc = "threads for a row" },
+        { "block", { 1024, 512, 256 } },
+        { "width", { 4, 2, 1 }, doc = "synapses in an access" },
+    },
+}
+
+function op.space.legal(p, c)
+    if c.width > signature.widest(p, "weight") then return false, "the rows are not so aligned" end
+    if c.sharing > 1 and #p.tensors.pre.shape == 1 then return false, "there is no batch" end
+    return signature.is_unconnected(p) or shape(p, c).slices <= MOST_SLICES, "post would take too many slices"
+end
+
+function op.space.estimate(p, c)
+    if signature.is_unconnected(p) then return 0 end
+    local s, bytes = shape(p, c), p.tensors.indices.size + (p.shared and 0 or p.tensors.weight.size)
+    local turns, span = ceil_div(s.turns, s.parts), c.lanes * c.width
+    local synapses = turns * (c.block // c.lanes) * ceil_div(p.n_conn, span) * span
+    local reading = bytes * math.max(1, (256 / (span * p.tensors.indices.size)) ^ 0.5) / machine.BYTES
+    local cached = p.n_post * p.tensors.post.size < 1 << 16
+    local fetching = (c.strategy == "staged" and 0.25 or cached and 0.1 or 0) * machine.SYNAPSES + machine.SCATTERED_READS
+    local time = machine.kernel(p.target, {
+        blocks = p.B * s.slices * s.parts, threads = c.block, shared = s.shared,
+        waits = 1 + turns * ceil_div(p.n_conn, span * s.depth),
+        busy = synapses * (reading + (1 / s.slices + 0.25 / c.width) / fetching) + s.shared / machine.BYTES,
+    })
+    return time + (s.slices > 1 and machine.pass(p.target, 4.0 * p.B * s.slices * p.n_pre) or 0)
+end
+
+local KERNEL = cuda [[
+    // A block has a slice of post, and takes a part of the rows. Those that read the same rows run side by side.
+    using Real = ${real};
+    constexpr u32 slices = ${s.slices}, parts = ${s.parts}, range = ${s.range}, threads = ${c.block};
+    constexpr u32 lanes = ${c.lanes}, width = ${c.width}, depth = ${s.depth}, height = threads / lanes;
+    const u32 slice = blockIdx.x % slices, b = blockIdx.x / slices % u32(B), part = blockIdx.x / slices / u32(B);
+    const u32 first = slice * range, size = min(n_post - first, range);
+    const Real scale = ${weighted} ? 1 : Real(weight[0]);
+    const dtype* values = post + i64(b) * n_post + first;
+    let_next_start();
+    if constexpr (${staged}) {
+        #pragma unroll 8
+        for (u32 place = threadIdx.x; place < size; place += threads) ((dtype*)shared_memory())[place] = values[place];
+        values = (dtype*)shared_memory();
+        sync_block();
+    }
+
+    for (i64 top = part * height; top < n_pre; top += parts * height) {
+        const i64 row = top + threadIdx.x / lanes, start = min(row, i64(n_pre - 1)) * n_conn;
+        Real sum = 0;
+        #pragma unroll 1
+        for (u32 column = threadIdx.x % lanes * width; column < n_conn; column += depth * lanes * width) {
+            // All the loads go out before any is used. One past the end repeats the last.
+            Vector<index_dtype, width> targets[depth];
+            Vector<dtype, width> weights[depth];
+            #pragma unroll
+            for (u32 d = 0; d < depth; d++) {
+                const i64 at = start + min(column + d * lanes * width, n_conn - width);
+                targets[d] = load<Vector<index_dtype, width>>(indices + at);
+                if constexpr (${weighted}) weights[d] = load<Vector<dtype, width>>(weight + at);
+            }
+            #pragma unroll
+            for (u32 n = 0; n < depth * width; n++) {
+                const u32 d = n / width, place = u32(targets[d][n % width]) - first;
+                const bool own = place < size && column + d * lanes * width < n_conn;
+                const Real value = own ? Real(values[place]) : 0;
+                sum += ${weighted} ? (own ? Real(weights[d][n % width]) : 0) * value : value;
+            }
+        }
+        sum = sum_over_lanes<lanes>(sum);
+        if (threadIdx.x % lanes == 0 && row < n_pre)
+            ${into}[(i64(b) * slices + slice) * n_pre + row] = ${type}(sum == 0 ? 0 : sum * scale);
+    }
+]]
+
+function op.plan(plan, p, c)
+    if signature.is_unconnected(p) then return plan:fill("pre", 0) end
+    local s, real = shape(p, c), signature.real(p)
+    if s.slices > 1 then plan:buffer("partial", real, p.B * s.slices * p.n_pre) end
+    plan:kernel {
+        name = "gather",
+        grid = p.B * s.slices * s.parts,
+        block = c.block,
+        resident = machine.resident(c.block),
+        shared = s.shared,
+        body = KERNEL {
+            s = s, c = c, real = real, weighted = not p.shared, staged = c.strategy == "staged",
+            into = s.slices > 1 and "partial" or "pre", type = s.slices > 1 and "Real" or "dtype",
+        },
+    }
+    if s.slices == 1 then return end
+    sum_parts(plan, {
+        parts = "partial", type = real, elements = p.n_pre, into = "pre", matrices = p.B, most = s.slices,
+        range = ("const i64 count = %d, first = matrix * count;"):format(s.slices),
+    })
+end
+
+local REFERENCE = cuda [[
+    f64 sum = 0;
+    for (i64 j = 0; j < n_conn; j++)
+        if (indices(i, j) >= 0 && indices(i, j) < n_post) sum += ${weight} * f64(post.data[b * n_post + indices(i, j)]);
+    pre.data[position] = dtype(sum == 0 ? 0 : sum * ${scale});
+]]
+
+function op.reference(plan, p)
+    local body = REFERENCE { weight = p.shared and 1 or "f64(weight(i, j))", scale = p.shared and "f64(weight(0))" or 1 }
+    plan:loop { name = "reference", over = { "b < B", "i < n_pre" }, body = body }
+end
+
+function op.sample(plan) trial.sample(plan, "post", "weight") end
+
+op.validate = signature.validate_indices
+
+op.cost = { work = function(p) return trial.work(p, p.B * p.n_pre, not p.shared, "post", "pre") end }
+
+return op

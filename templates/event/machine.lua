@@ -1,0 +1,56 @@
+-- What the event ops' rankings assume of a GPU, in microseconds. The rates are an H100's.
+local block = require "lib.gemm.block"
+
+local machine = {
+    LAUNCH = 1.2,
+    LATENCY = 0.5, -- of a load that others wait for
+    -- For one multiprocessor, in a microsecond:
+    BYTES = 42e3, -- through L2
+    SYNAPSES = 25e3, -- looked at
+    SHARED_ATOMICS = { u32 = 14.8e3, f32 = 3.8e3, f64 = 1.5e3 },
+    SCATTERED_READS = 1.1e3,
+    -- For the whole GPU:
+    GLOBAL_ATOMICS = 60e3,
+}
+
+machine.POWERS = { 1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024 }
+
+local REGISTERS = 64
+
+---The blocks that the GPU runs at once.
+---@param target Target
+---@param threads integer
+---@param shared integer bytes
+---@return integer
+function machine.slots(target, threads, shared)
+    return target.multiprocessors * block.resident(target, { threads = threads, registers = REGISTERS, shared = shared })
+end
+
+---The `resident` of a kernel, which lets it have the registers that are counted on here and no more.
+---@param threads integer
+---@return integer
+function machine.resident(threads) return math.min(1024 // threads, 16) end
+
+---@class Effort
+---@field blocks number
+---@field threads integer
+---@field shared integer bytes
+---@field waits number loads in a block's longest chain
+---@field busy number microseconds for which a block alone would fill a multiprocessor
+
+---@param target Target
+---@param e Effort
+---@return number
+function machine.kernel(target, e)
+    local waves = math.ceil(e.blocks / machine.slots(target, e.threads, e.shared))
+    local busy = math.ceil(e.blocks / target.multiprocessors) * e.busy
+    return machine.LAUNCH + busy + waves * (e.waits * machine.LATENCY + e.threads / 4096)
+end
+
+---A kernel that only streams so many bytes.
+---@param target Target
+---@param bytes number
+---@return number
+function machine.pass(target, bytes) return machine.LAUNCH + bytes / (machine.BYTES * target.multiprocessors) end
+
+return machine

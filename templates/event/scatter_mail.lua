@@ -1,0 +1,174 @@
+-- The scatter strategy `mail`, for many targets and few spikes. Senders read the rows that fired, once, and sort their hits
+-- by slice into packets. Then each slice's one owner collects its run of every packet. Nothing is added in global memory.
+--
+-- The host cannot know how many packets there will be, so a sender has room for several times what `rate` foretells.
+-- Whatever a burst leaves unsent, every owner picks out of the table for itself: slowly, but with the same result.
+local cuda = require "lib.template"
+local dtype = require "lib.dtype"
+local machine = require "event.machine"
+local runs = require "event.runs"
+local sums = require "event.sums"
+local walk = require "event.walk"
+
+local mail = {}
+
+local HEADROOM = 8
+local MOST_HITS = { [0] = 16, [4] = 12, [8] = 4 } -- in 64 registers, by the bytes of an amount
+
+local PACKET = cuda [[
+    constexpr u32 senders = ${senders}, slices = ${slices}, room = ${room};
+
+    // One turn of a sender's walk. A slice's letters lie from its start to the next one's.
+    struct alignas(16) Packet {
+        static constexpr u32 letters = ${letters};
+        u16 starts[${starts}], targets[letters];
+        ${amounts}
+    };
+    static_assert(sizeof(Packet) == ${packet});
+]]
+
+local SEND = cuda [[
+    const u32 b = blockIdx.x % u32(B), sender = blockIdx.x / u32(B);
+    Packet* const outbox = (Packet*)packets + (i64(b) * senders + sender) * room;
+    Packet& packet = *(Packet*)shared_memory();
+    SpikeList& list = *(SpikeList*)(&packet + 1);
+    u32* const counts = (u32*)(&list + 1);
+    let_next_start();
+
+    u32 turns = 0;
+    counts[threadIdx.x] = 0;
+    walk(spikes + i64(b) * n_pre, indices, weight, sender, list, [&](const Hits& hits) {
+        if (turns++ >= room) return;
+
+        // Sort by counting. To ask about the amount here also keeps its load from being put off until after the barriers.
+        auto is_letter = [](const Hit& hit) { return hit.target < n_post && hit.amount != 0; };
+        u32 ranks[depth * width];
+        #pragma unroll
+        for (u32 h = 0; h < depth * width; h++)
+            if (is_letter(hits[h])) ranks[h] = atomic_add(&counts[hits[h].target / Slice::range], 1u);
+        sync_block();
+        const Scan scan = block_scan(counts[threadIdx.x], list.scratch);
+        counts[threadIdx.x] = 0;
+        if (threadIdx.x <= slices) packet.starts[threadIdx.x] = scan.before;
+        sync_block();
+        #pragma unroll
+        for (u32 h = 0; h < depth * width; h++) {
+            if (!is_letter(hits[h])) continue;
+            const u32 place = packet.starts[hits[h].target / Slice::range] + ranks[h];
+            packet.targets[place] = hits[h].target;
+            ${pack}
+        }
+        sync_block();
+
+        // Post what is filled.
+        auto copy = [](void* to, const void* from, const void* end) {
+            for (u32 at = 16 * threadIdx.x; (const char*)from + at < end; at += 16 * threads)
+                store_global((char*)to + at, load<Vector<u32, 4>>((const char*)from + at));
+        };
+        copy(outbox[turns - 1].starts, packet.starts, packet.targets + scan.total);
+        ${post}
+    });
+    if (turns == 0 && threadIdx.x <= slices) outbox->starts[threadIdx.x] = 0;  // owners read the first one unasked
+    if (threadIdx.x == 0) turns_taken[i64(b) * senders + sender] = turns;
+]]
+
+local COLLECT = cuda [[
+    const u32 number = blockIdx.x % slices, b = blockIdx.x / slices;
+    const Packet* const outboxes = (const Packet*)packets + i64(b) * senders * room;
+    const u32* const turns = turns_taken + i64(b) * senders;
+    ${output}
+    const Slice slice(shared_memory(), number);
+    SpikeList& list = *(SpikeList*)(shared_memory() + Slice::bytes);
+    sync_block();
+    await_previous();
+
+    const u32 own_turns = threadIdx.x < senders ? turns[threadIdx.x] : 0;
+    bool more = true;
+    for (u32 turn = 0; more && turn < room; turn++) {
+        add_runs(slice, senders, [&](u32 sender) {
+            if (turn > 0 && turn >= turns[sender]) return Run{};
+            const Packet& packet = outboxes[sender * room + turn];
+            return Run{packet.targets, packet.starts[number], packet.starts[number + 1], ${unpack}};
+        });
+        more = block_scan(own_turns > turn + 1, list.scratch).total;
+    }
+    for (u32 sender = 0; more && sender < senders; sender++) {
+        if (turns[sender] <= room) continue;
+        u32 turn = 0;
+        walk(spikes + i64(b) * n_pre, indices, weight, sender, list, [&](const Hits& hits) {
+            if (turn++ >= room) slice.add(hits);
+        });
+    }
+    slice.drain(i64(b) * n_post, output);
+]]
+
+---@class Mail
+---@field slices integer
+---@field range integer targets in each
+---@field senders integer
+---@field room integer packets of a sender
+---@field letters integer in a packet
+---@field starts integer the room for them in a packet
+---@field packet integer bytes
+---@field walk Walk
+---@field sending integer bytes of shared memory
+---@field shared integer the same, to collect
+
+---@param p Problem
+---@param c Config
+---@param slices integer
+---@param senders integer
+---@return Mail
+function mail.shape(p, c, slices, senders)
+    local amount = sums.are_counts(p) and 0 or dtype.size[sums.type(p)]
+    local w = walk.shape(p, { threads = c.block, parts = senders, width = c.width, most = MOST_HITS[amount] })
+    local letters, starts, range = w.threads * w.depth * w.width, slices + 8 & ~7, (p.n_post + slices - 1) // slices
+    local packet = 2 * starts + (2 + amount) * letters
+    local most = math.min(HEADROOM * w.synapses, p.n_pre * p.n_conn / senders)
+    return {
+        slices = slices, range = range, senders = senders, letters = letters, starts = starts, packet = packet, walk = w,
+        room = math.ceil(most / letters + most * w.members / p.n_conn / w.capacity) + w.rounds - 1,
+        sending = packet + w.shared + 4 * w.threads, shared = sums.bytes(p, range) + w.shared,
+    }
+end
+
+local AMOUNTS = {
+    amounts = "Sum amounts[letters];",
+    pack = "packet.amounts[place] = hits[h].amount;",
+    post = "copy(outbox[turns - 1].amounts, packet.amounts, packet.amounts + scan.total);",
+    unpack = "packet.amounts",
+}
+
+---@param plan Plan
+---@param p Problem
+---@param c Config
+---@param m Mail
+function mail.plan(plan, p, c, m)
+    local counts, threads = sums.are_counts(p), m.walk.threads
+    local holes = { output = sums.output(plan) }
+    for name, value in pairs(m) do
+        holes[name] = value
+    end
+    for name, text in pairs(AMOUNTS) do
+        holes[name] = counts and "" or text
+    end
+    walk.include(plan, m.walk)
+    sums.include_slice(plan, c, m.range)
+    runs.include(plan, {
+        carries = counts and "nothing" or "amounts", width = counts and 8 or 16 // dtype.size[sums.type(p)],
+        length = math.min(m.walk.synapses, m.letters) / m.slices, count = m.senders, threads = threads,
+    })
+    plan:include(PACKET(holes))
+    plan:buffer("packets", "u8", p.B * m.senders * m.room * m.packet)
+    plan:buffer("turns_taken", "u32", p.B * m.senders)
+    local function kernel(name, blocks, shared, body)
+        plan:kernel {
+            name = name, grid = p.B * blocks, block = threads, resident = machine.resident(threads), shared = shared,
+            body = body(holes),
+        }
+    end
+    kernel("scatter_send", m.senders, m.sending, SEND)
+    kernel("scatter_collect", m.slices, m.shared, COLLECT)
+end
+
+return mail

@@ -1,0 +1,60 @@
+-- The scatter strategy `rows`: a thread or a warp for each row that fired, and atomics in global memory.
+-- It is held to their speed, but needs no shared memory and suits any size.
+local cuda = require "lib.template"
+local expr = require "lib.expr"
+local signature = require "event.signature"
+local sums = require "event.sums"
+
+local rows = {}
+
+local KERNEL = cuda [[
+    constexpr u32 lanes = ${lanes}, width = ${width}, padded = ceil_div(u32(n_pre), 32u) * 32;
+    const i64 thread = i64(blockIdx.x) * blockDim.x + threadIdx.x, b = thread / padded;
+    const u32 own = thread % padded, lane = threadIdx.x % lanes;
+    const Sum own_drive = b < B && own < n_pre ? drive_of<Sum>(spikes, b * n_pre + own) : 0;
+    let_next_start();
+
+    auto spread = [&](u32 row, Sum drive) {
+        #pragma unroll 4
+        for (u32 j = lane * width; j < n_conn; j += lanes * width) {
+            const i64 at = i64(row) * n_conn + j;
+            const auto targets = load<Vector<index_dtype, width>>(indices + at);
+            Vector<dtype, width> weights;
+            if constexpr (${weighted}) weights = load<Vector<dtype, width>>(weight + at);
+            #pragma unroll
+            for (u32 i = 0; i < width; i++)
+                if (const u32 target = targets[i]; target < n_post)
+                    atomic_add(&${into}[b * n_post + target], ${weighted} ? drive * Sum(weights[i]) : drive);
+        }
+    };
+    if constexpr (lanes == 1) {
+        if (own_drive != 0) spread(own, own_drive);
+    } else {
+        for (u32 fired = warp_ballot(own_drive != 0); fired; fired &= fired - 1)
+            spread(own - lane + lowest_bit(fired), warp_shuffle(own_drive, lowest_bit(fired)));
+    }
+]]
+
+---Whether the sums can be made in `post` itself.
+---@param p Problem
+---@return boolean
+function rows.in_place(p) return not p.shared and p.dtype == sums.type(p) end
+
+---@param plan Plan
+---@param p Problem
+---@param c Config
+function rows.plan(plan, p, c)
+    local into = rows.in_place(p) and "post" or "partial"
+    signature.include_drive(plan)
+    if into == "partial" then plan:buffer("partial", sums.type(p), p.B * p.n_post) end
+    if into == "partial" or not p.accumulate then plan:fill(into, 0) end
+    plan:kernel {
+        name = "scatter_rows",
+        grid = expr.ceil_div(p.B * expr.round_up(p.n_pre, 32), c.block),
+        block = c.block,
+        body = KERNEL { lanes = c.lanes, width = c.width, weighted = not p.shared, into = into },
+    }
+    if into == "partial" then sums.finish(plan, 1) end
+end
+
+return rows

@@ -1,0 +1,108 @@
+-- The scatter strategies `slices` and `ordered`: a block keeps a slice of `post` in shared memory, and adds to it what
+-- a part of the synapses carry. With one part, that is the whole op: one launch, no memset and no global atomic.
+--
+-- Without a layout, every slice reads all of the part's synapses and keeps its own. With one it reads only its own.
+local cuda = require "lib.template"
+local layout = require "event.layout"
+local machine = require "event.machine"
+local runs = require "event.runs"
+local sums = require "event.sums"
+local walk = require "event.walk"
+
+local slices = {}
+
+local KERNEL = cuda [[
+    // Blocks that read the same synapses run side by side, and meet in L2.
+    constexpr u32 slices = ${slices}, parts = ${parts};
+    const u32 number = blockIdx.x % slices, b = blockIdx.x / slices % u32(B), part = blockIdx.x / slices / u32(B);
+    ${open}
+    const Slice slice(shared_memory(), number);
+    SpikeList& list = *(SpikeList*)(shared_memory() + Slice::bytes);
+    const Spike* const own_spikes = (const Spike*)spikes + i64(b) * n_pre;
+    ${add}
+    ${close}
+]]
+
+local FROM_TABLE = cuda [[
+    walk(own_spikes, indices, weight, part, list, [&](const Hits& hits) { slice.add(hits); });
+]]
+
+local FROM_LAYOUT = cuda [[
+    const Layout sorted(layout);
+    list_spikes(own_spikes, part, list, [&](u32 rows) {
+        add_runs(slice, rows, [&](u32 n) {
+            constexpr u32 bins = Layout::bins / slices;
+            const u32 row = list.neurons[n];
+            const u16* const starts = sorted.starts(row) + number * bins;
+            return Run{sorted.targets(row), starts[0], min(u32(starts[bins]), u32(n_conn)), ${drive}};
+        });
+    });
+]]
+
+local TO_PARTIAL = cuda [[
+    slice.drain((i64(b) * parts + part) * n_post, [&](i64 at, Sum sum) { partial[at] = sum; });
+]]
+
+---@class Slicing
+---@field slices integer
+---@field range integer targets in each
+---@field parts integer
+---@field walk Walk
+---@field shared integer bytes
+
+---@param p Problem
+---@param c Config
+---@param count integer of slices
+---@param parts integer
+---@return Slicing
+function slices.shape(p, c, count, parts)
+    local bins, sorted = layout.bins(p), rawget(c, "sorted")
+    local range = sorted and bins.count // count * bins.width or (p.n_post + count - 1) // count
+    local w = walk.shape(p, {
+        threads = rawget(c, "block") or 32, parts = parts, width = rawget(c, "width") or 1, alone = sorted,
+        most = (p.shared and 16 or 12) // (p.dtype == "f64" and 2 or 1),
+    })
+    return { slices = count, range = range, parts = parts, walk = w, shared = sums.bytes(p, range) + w.shared }
+end
+
+local function include_layout(plan, p, c, s)
+    walk.include_list(plan, s.walk)
+    sums.include_slice(plan, c, s.range)
+    layout.include(plan)
+    runs.include(plan, {
+        carries = p.binary and "nothing" or "drive", width = 8, length = p.n_conn / s.slices,
+        count = 1.25 * s.walk.synapses / p.n_conn, threads = s.walk.threads,
+    })
+    return FROM_LAYOUT { drive = p.binary and "" or "drive_of<Sum>(own_spikes, row)" }
+end
+
+local function include_table(plan, c, s)
+    walk.include(plan, s.walk)
+    sums.include_slice(plan, c, s.range)
+    return FROM_TABLE
+end
+
+---@param plan Plan
+---@param p Problem
+---@param c Config
+---@param s Slicing
+function slices.plan(plan, p, c, s)
+    local sorted, whole = rawget(c, "sorted"), s.parts == 1
+    local add = sorted and include_layout(plan, p, c, s) or include_table(plan, c, s)
+    if not whole then plan:buffer("partial", sums.type(p), p.B * s.parts * p.n_post) end
+    plan:kernel {
+        name = "scatter_slices",
+        grid = p.B * s.slices * s.parts,
+        block = s.walk.threads,
+        resident = machine.resident(s.walk.threads),
+        shared = s.shared,
+        body = KERNEL {
+            slices = s.slices, parts = s.parts, add = add,
+            open = whole and sums.output(plan, sorted) or "let_next_start();",
+            close = whole and "slice.drain(i64(b) * n_post, output);" or TO_PARTIAL,
+        },
+    }
+    if not whole then sums.finish(plan, s.parts, sorted) end
+end
+
+return slices

@@ -1,0 +1,141 @@
+-- Where a scatter adds up its hits, and how the sums become `post`.
+--
+-- A shared weight multiplies each sum once, at the end. With binary drive too, the sums are counts, and so exact.
+local cuda = require "lib.template"
+local dtype = require "lib.dtype"
+local signature = require "event.signature"
+local sum_parts = require "lib.sum_parts"
+
+local sums = {}
+
+---@param p Problem
+---@return boolean
+function sums.are_counts(p) return p.shared and p.binary end
+
+---@param p Problem
+---@return string dtype
+function sums.type(p) return sums.are_counts(p) and "u32" or signature.real(p) end
+
+---The bytes of shared memory that a Slice takes.
+---@param p Problem
+---@param range integer
+---@return integer
+function sums.bytes(p, range) return (range + 1) * dtype.size[sums.type(p)] + 15 & ~15 end
+
+local OUTPUT = cuda [[
+    using Real = ${real};
+    using Sum = ${sum};
+
+    struct Output {
+        dtype* post;
+        Real weight;
+
+        __device__ __forceinline__ void operator()(i64 at, Sum sum) const {
+            const Real old = ${accumulate} ? Real(post[at]) : 0;
+            Real total = sum == 0 ? old : old + Real(sum) * weight;  // no hit is no product, even of infinity
+            if (${counts} && sum > 1 << 24) total = old + f64(sum) * weight;  // f32 would round the count
+            post[at] = dtype(total);
+        }
+    };
+]]
+
+---Defines `Real`, `Sum` and `Output`.
+---@param plan Plan
+function sums.include(plan)
+    local p = plan.p
+    plan:include(OUTPUT {
+        real = signature.real(p), sum = sums.type(p), accumulate = p.accumulate, counts = sums.are_counts(p),
+    })
+end
+
+---The statement that makes `output`, early in a kernel so that the weight is there when it is wanted.
+---@param plan Plan
+---@param by_layout boolean? the sums come from the layout. If that is another shape's, they are spoilt on purpose
+---@return string
+function sums.output(plan, by_layout)
+    local weight = plan.p.shared and "Real(weight[0])" or "1"
+    if by_layout then weight = ("Layout(layout).suits(n_pre) ? %s : bit_cast<f32>(~0u)"):format(weight) end
+    return ("const Output output{post, %s};"):format(weight)
+end
+
+---Makes `post` from the buffer `partial`, which is [B, parts, n_post].
+---@param plan Plan
+---@param parts integer
+---@param by_layout boolean?
+function sums.finish(plan, parts, by_layout)
+    local p = plan.p
+    sum_parts(plan, {
+        parts = "partial", type = sums.type(p), elements = p.n_post, into = "post", matrices = p.B, most = parts,
+        range = { ("const i64 count = %d, first = matrix * count;"):format(parts), sums.output(plan, by_layout) },
+        writer = "output",
+    })
+end
+
+local ADDERS = {
+    count = cuda [[
+        atomic_add(&sums[min(place, range)], amount);  // a spare word takes the rest, which saves a branch
+    ]],
+    atomic = cuda [[
+        if (place < size) atomic_add(&sums[place], amount);
+    ]],
+    exchange = cuda [[
+        // Shared memory adds floats by a loop of compare-and-swap, but has an exchange of its own. So take the sum out
+        // and put it back with the amount, and do the same for whatever another thread has left there meanwhile.
+        using Bits = ${bits};
+        auto swap = [&](Sum x) { return bit_cast<Sum>(atomic_exchange((Bits*)&sums[place], bit_cast<Bits>(x))); };
+        while (place < size && amount != 0) amount = swap(swap(0) + amount);
+    ]],
+    ordered = cuda [[
+        // The block is one warp, all of which comes here. Lanes that meet on a target take turns.
+        if (!warp_ballot(place < size)) return;
+        const u32 rank = lanes_before(warp_match(min(place, size)));
+        for (u32 turn = 0; warp_ballot(place < size && rank >= turn); turn++) {
+            if (place < size && rank == turn) sums[place] += amount;
+            sync_warp();
+        }
+    ]],
+}
+
+local SLICE = cuda [[
+    // The sums of some neighbouring targets, in shared memory.
+    struct Slice {
+        static constexpr u32 range = ${range}, bytes = ${bytes};
+        Sum* sums;
+        u32 first, size;
+
+        // The block must synchronise before it adds.
+        __device__ __forceinline__ Slice(char* memory, u32 number)
+            : sums((Sum*)memory), first(min(number * range, u32(n_post))), size(min(n_post - first, range)) {
+            for (u32 at = 16 * threadIdx.x; at < bytes; at += 16 * threads) store(memory + at, Vector<u32, 4>{});
+        }
+
+        // Ignores a place beyond the slice, which is also where the targets before it wrap around to.
+        __device__ __forceinline__ void add(u32 place, Sum amount) const {
+            ${add}
+        }
+
+        template <class Hits> __device__ __forceinline__ void add(const Hits& hits) const {
+            #pragma unroll
+            for (const auto& hit : hits) add(hit.target - first, hit.amount);
+        }
+
+        // Calls write(offset + target, sum) for each, once the block has synchronised.
+        template <class Write> __device__ __forceinline__ void drain(i64 offset, Write write) const {
+            #pragma unroll 4
+            for (u32 place = threadIdx.x; place < size; place += threads) write(offset + first + place, sums[place]);
+        }
+    };
+]]
+
+---Defines `Slice`, for blocks of `threads`.
+---@param plan Plan
+---@param c Config
+---@param range integer targets
+function sums.include_slice(plan, c, range)
+    local p = plan.p
+    local adder = ADDERS[sums.are_counts(p) and "count" or rawget(c, "adder") or "ordered"]
+    local add = adder { bits = p.dtype == "f64" and "u64" or "u32" }
+    plan:include(SLICE { range = range, bytes = sums.bytes(p, range), add = add })
+end
+
+return sums
