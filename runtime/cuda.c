@@ -151,6 +151,16 @@ static kiln_status cuda_release(struct device *device, void *memory, const kiln_
     return KILN_OK;
 }
 
+static kiln_status cuda_record(kiln_work work, void *user, void **graph) {
+    return kiln_driver_record(work, user, (CUgraphExec *)graph);
+}
+
+static kiln_status cuda_replay(void *graph, kiln_stream stream) {
+    return CU(GraphLaunch, graph, stream);
+}
+
+static void cuda_discard(void *graph) { kiln_driver.GraphExecDestroy(graph); }
+
 static int cuda_swap_capture_mode(int mode) {
     CUstreamCaptureMode swapped =
         mode ? (CUstreamCaptureMode)(mode - 1) : CU_STREAM_CAPTURE_MODE_RELAXED;
@@ -173,6 +183,9 @@ static const struct device_ops cuda_ops = {
     .capturing = cuda_capturing,
     .allocate = cuda_allocate,
     .release = cuda_release,
+    .record = cuda_record,
+    .replay = cuda_replay,
+    .discard = cuda_discard,
     .time = kiln_stopwatch_time,
     .swap_capture_mode = cuda_swap_capture_mode,
 };

@@ -58,6 +58,11 @@ struct device_ops {
                             void **memory);
     kiln_status (*release)(struct device *device, void *memory, const kiln_stream *stream);
 
+    /* Captured graphs. A device that has none leaves these NULL. */
+    kiln_status (*record)(kiln_work work, void *user, void **graph);
+    kiln_status (*replay)(void *graph, kiln_stream stream);
+    void (*discard)(void *graph);
+
     kiln_status (*time)(const struct timing *timing, kiln_stream stream, double *microseconds,
                         int count);
 

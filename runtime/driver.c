@@ -61,6 +61,22 @@ kiln_status kiln_driver_has(int ordinal) {
                      ordinal, count, count == 1 ? "" : "s");
 }
 
+kiln_status kiln_driver_record(kiln_work work, void *user, CUgraphExec *executable) {
+    CUstream recorder = NULL;
+    CUgraph graph = NULL;
+    KILN_TRY(CU(StreamCreate, &recorder, CU_STREAM_NON_BLOCKING));
+    kiln_status status = CU(StreamBeginCapture, recorder, CU_STREAM_CAPTURE_MODE_RELAXED);
+    if (!status) {
+        status = work(user, recorder);
+        CUresult ended = kiln_driver.StreamEndCapture(recorder, &graph);
+        if (!status) status = kiln_driver_check(ended, "cuStreamEndCapture");
+    }
+    if (!status) status = CU(GraphInstantiateWithFlags, executable, graph, 0);
+    if (graph) kiln_driver.GraphDestroy(graph);
+    kiln_driver.StreamDestroy(recorder);
+    return status;
+}
+
 kiln_status kiln_driver_describe(int ordinal, struct device *device) {
     int major = 0, minor = 0, l2 = 0, kilohertz = 0, memory_kilohertz = 0, bus_bits = 0;
     struct target *target = &device->target;

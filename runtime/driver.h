@@ -53,6 +53,10 @@ static inline kiln_status kiln_driver_check(CUresult result, const char *what) {
 /* Succeeds if there is a GPU of that number. */
 kiln_status kiln_driver_has(int ordinal);
 
+/* Captures `work` on a stream of its own, since the caller's may be the default one, which cannot.
+ */
+kiln_status kiln_driver_record(kiln_work work, void *user, CUgraphExec *executable);
+
 struct device;
 
 /* Fills in a device's model, target and L2 size, without making a context. */

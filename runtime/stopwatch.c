@@ -31,22 +31,11 @@ static kiln_status sample(const struct stopwatch *watch, double *microseconds) {
     return KILN_OK;
 }
 
-/* Captures on a stream of its own, since the caller's may be the default one, which cannot. */
-static kiln_status capture(struct stopwatch *watch) {
-    CUstream recorder = NULL;
-    CUgraph graph = NULL;
-    KILN_TRY(CU(StreamCreate, &recorder, CU_STREAM_NON_BLOCKING));
-    kiln_status status = CU(StreamBeginCapture, recorder, CU_STREAM_CAPTURE_MODE_RELAXED);
-    if (!status) {
-        for (int i = 0; !status && i < watch->repeats; i++)
-            status = watch->timing->run(watch->timing->work, recorder);
-        CUresult ended = kiln_driver.StreamEndCapture(recorder, &graph);
-        if (!status) status = kiln_driver_check(ended, "cuStreamEndCapture");
-    }
-    if (!status) status = CU(GraphInstantiateWithFlags, &watch->replay, graph, 0);
-    if (graph) kiln_driver.GraphDestroy(graph);
-    kiln_driver.StreamDestroy(recorder);
-    return status;
+static kiln_status repeat(void *user, kiln_stream stream) {
+    const struct stopwatch *watch = user;
+    for (int i = 0; i < watch->repeats; i++)
+        KILN_TRY(watch->timing->run(watch->timing->work, stream));
+    return KILN_OK;
 }
 
 static kiln_status measure(struct stopwatch *watch, double *microseconds, int count) {
@@ -57,7 +46,7 @@ static kiln_status measure(struct stopwatch *watch, double *microseconds, int co
         KILN_TRY(sample(watch, &once));
         while (watch->repeats < MAX_REPEATS && once * watch->repeats < SAMPLE_MICROSECONDS)
             watch->repeats *= 2;
-        if (watch->repeats > 1) KILN_TRY(capture(watch));
+        if (watch->repeats > 1) KILN_TRY(kiln_driver_record(repeat, watch, &watch->replay));
     }
     for (int i = 0; i < count; i++) KILN_TRY(sample(watch, &microseconds[i]));
     return KILN_OK;

@@ -16,7 +16,19 @@
 static struct mock *mock;
 static const char *database;
 
-/* Tunes a key, times another with the first one's binaries, and runs both. */
+struct call {
+    const kiln_plan *plan;
+    const kiln_arg *args;
+    char *memory;
+};
+
+static kiln_status launch(void *user, kiln_stream stream) {
+    const struct call *call = user;
+    return kiln_launch(call->plan, call->args, 2, call->memory + 2048, 1024, stream);
+}
+
+/* Tunes a key, times another with the first one's binaries, and runs both, the first from a graph
+ * too. */
 static kiln_status live(void) {
     static const char problem[] = "test.valley width=1";
     kiln_options options = {.size = sizeof options,
@@ -28,18 +40,25 @@ static kiln_status live(void) {
     kiln_arg args[] = {{"x", SHAPE(KILN_F32, 100)}, {.name = "y"}};
     kiln_context *kiln = NULL;
     kiln_plan *plan = NULL;
+    kiln_graph *graph = NULL;
     char *memory = NULL;
     kiln_status status = kiln_context_create(&options, &kiln);
     if (!status) status = kiln_infer(kiln, problem, args, 2);
     if (!status) status = kiln_malloc(kiln, 3072, (void **)&memory);
     if (!status) args[0].tensor.data = memory, args[1].tensor.data = memory + 1024;
     if (!status) status = kiln_plan_create(kiln, problem, args, 2, NULL, &plan);
-    if (!status) status = kiln_launch(plan, args, 2, memory + 2048, 1024, NULL);
+    struct call call = {plan, args, memory};
+    if (!status) status = launch(&call, NULL);
+    if (!status) status = kiln_graph_create(kiln, launch, &call, NULL, &graph);
+    long before = mock->launches;
+    if (!status) status = kiln_graph_launch(graph, NULL);
+    if (!status) assert_true(mock->launches > before);
     args[0].tensor.shape[0] = args[1].tensor.shape[0] = 200;
     if (!status) status = kiln_run(kiln, problem, args, 2, NULL);
     if (status) assert_true(*kiln_last_error());
 
     mock->failure = NULL; /* what the driver will not take back cannot be given back */
+    kiln_graph_destroy(graph);
     kiln_plan_destroy(plan);
     kiln_free(kiln, memory);
     kiln_context_destroy(kiln);

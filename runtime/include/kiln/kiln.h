@@ -202,6 +202,24 @@ KILN_API kiln_status kiln_copy(kiln_context *context, void *to, const void *from
 
 KILN_API kiln_status kiln_synchronize(kiln_context *context, kiln_stream stream);
 
+/* ---- Graphs, likewise ------------------------------------------------------------------------ */
+
+typedef struct kiln_graph kiln_graph;
+
+/* Calls kiln_launch or kiln_run in `stream`, in the same way every time. */
+typedef kiln_status (*kiln_work)(void *user, kiln_stream stream);
+
+/* Records `work` without running it. On a GPU it is called once, now, and captured in the CUDA
+ * context that `stream` belongs to. The cpu and sim devices call it at each launch, so `user` must
+ * outlive the graph. */
+KILN_API kiln_status kiln_graph_create(kiln_context *context, kiln_work work, void *user,
+                                       kiln_stream stream, kiln_graph **graph);
+
+KILN_API kiln_status kiln_graph_launch(const kiln_graph *graph, kiln_stream stream);
+
+/* Launches in flight are unaffected. Takes NULL. */
+KILN_API void kiln_graph_destroy(kiln_graph *graph);
+
 #ifdef __cplusplus
 }
 #endif
