@@ -1,0 +1,189 @@
+/* The event ops reach past two billion entries, stay within their tensors whatever those hold, and
+ * replay from a graph. */
+#include "tests/support.h"
+
+#include <math.h>
+#include <stdio.h>
+#include <string.h>
+
+enum { SPIKES, WEIGHT, INDICES, POST, LAYOUT, ARGS };
+enum { TARGETS = 500, HEADER = 16 };
+
+static const char *const strategies[] = {"slices,sorted=true", "slices,sorted=false", "mail",
+                                         "rows"};
+
+static kiln_context *untuned(void) {
+    return open_context((kiln_options){.mode = KILN_MODE_NEAREST});
+}
+
+/* One shared weight of 2, and a table that is left untouched. `spikes` has one dimension or two. */
+static void make_args(kiln_context *kiln, kiln_tensor spikes, const bool *fired, int64_t n_conn,
+                      kiln_arg args[ARGS]) {
+    kiln_tensor indices = SHAPE(KILN_I32, spikes.shape[spikes.rank - 1], n_conn);
+    indices.data = device_memory(kiln, kiln_tensor_bytes(&indices));
+    kiln_arg prepared[] = {{"indices", indices}, {.name = "layout"}};
+    assert_ok(kiln_infer(kiln, "event.prepare n_post=500", prepared, 2));
+    prepared[1].tensor.data = device_memory(kiln, kiln_tensor_bytes(&prepared[1].tensor));
+    args[SPIKES] = (kiln_arg){"spikes", upload(kiln, spikes, fired)};
+    args[WEIGHT] = (kiln_arg){"weight", upload(kiln, SHAPE(KILN_F32, 1), (float[]){2})};
+    args[INDICES] = prepared[0];
+    args[POST] = (kiln_arg){.name = "post"};
+    args[LAYOUT] = prepared[1];
+    assert_ok(kiln_infer(kiln, "event.scatter n_post=500", args, ARGS));
+    args[POST].tensor = upload(kiln, args[POST].tensor, NULL);
+}
+
+static void set_table(kiln_context *kiln, const kiln_arg args[ARGS], const int32_t *targets) {
+    const kiln_tensor *indices = &args[INDICES].tensor;
+    assert_ok(kiln_copy(kiln, indices->data, targets, kiln_tensor_bytes(indices), NULL));
+    assert_ok(kiln_run(kiln, "event.prepare n_post=500", (kiln_arg[]){args[INDICES], args[LAYOUT]},
+                       2, NULL));
+}
+
+static const float *scatter(kiln_context *kiln, const char *strategy, const kiln_arg args[ARGS]) {
+    char problem[96];
+    snprintf(problem, sizeof problem, "event.scatter config=strategy=%s", strategy);
+    assert_ok(kiln_run(kiln, problem, args, ARGS, NULL));
+    return download(kiln, &args[POST].tensor);
+}
+
+static void the_last_row_of_more_than_two_billion_entries(void **state) {
+    enum { ROWS = 32800, COLUMNS = 131 * TARGETS };
+    kiln_context *kiln = untuned();
+    kiln_arg large[ARGS], alone[ARGS];
+    bool *fired = scratch_memory(ROWS, 1);
+    int32_t *row = scratch_memory(COLUMNS, sizeof *row);
+    fired[ROWS - 1] = true;
+    for (int j = 0; j < COLUMNS; j++) row[j] = j % TARGETS;
+    make_args(kiln, SHAPE(KILN_BOOL, ROWS), fired, COLUMNS, large);
+    make_args(kiln, SHAPE(KILN_BOOL, 1), fired, COLUMNS, alone);
+    set_table(kiln, alone, row);
+
+    /* Only that row is written, in the table and in the layout, whose header counts the rows. */
+    char *layout = large[LAYOUT].tensor.data;
+    uint32_t *small = download(kiln, &alone[LAYOUT].tensor);
+    size_t pitch = kiln_tensor_bytes(&alone[LAYOUT].tensor) - HEADER;
+    small[1] = ROWS;
+    assert_ok(kiln_copy(kiln, layout, small, HEADER, NULL));
+    assert_ok(
+        kiln_copy(kiln, layout + HEADER + (ROWS - 1) * pitch, (char *)small + HEADER, pitch, NULL));
+    assert_ok(kiln_copy(kiln, (int32_t *)large[INDICES].tensor.data + (int64_t)(ROWS - 1) * COLUMNS,
+                        row, COLUMNS * sizeof *row, NULL));
+    for (size_t s = 0; s < KILN_COUNT(strategies); s++) {
+        const float *post = scatter(kiln, strategies[s], large);
+        for (int t = 0; t < TARGETS; t++) assert_true(post[t] == 2 * 131);
+    }
+
+    large[POST].name = "grad_post", large[WEIGHT].name = "grad_weight";
+    assert_ok(kiln_run(kiln, "event.weight_grad shared=true config=parts=4", large, LAYOUT, NULL));
+    assert_true(*(float *)download(kiln, &large[WEIGHT].tensor) == 2.0F * 131 * COLUMNS);
+}
+
+enum { FEW = 40, WIDE = 64 };
+
+/* Every row fires, and has the target 7 once among others that are out of range. */
+static void make_unchecked(kiln_context *kiln, kiln_arg args[ARGS]) {
+    static const int32_t bad[] = {TARGETS, -2, INT32_MAX, INT32_MIN, 65536 + 7, TARGETS + 11};
+    int32_t targets[FEW * WIDE];
+    for (int n = 0; n < FEW * WIDE; n++) targets[n] = n % WIDE == 9 ? 7 : bad[n % 6];
+    make_args(kiln, SHAPE(KILN_BOOL, FEW), memset(scratch_memory(FEW, 1), 1, FEW), WIDE, args);
+    set_table(kiln, args, targets);
+}
+
+static void assert_only_seven(const float *post, float sum) {
+    for (int t = 0; t < TARGETS; t++) assert_true(post[t] == (t == 7 ? sum : 0));
+}
+
+static void unchecked_targets_count_as_padding(void **state) {
+    kiln_context *kiln = untuned();
+    kiln_arg args[ARGS];
+    make_unchecked(kiln, args);
+    for (size_t s = 0; s < KILN_COUNT(strategies); s++)
+        assert_only_seven(scatter(kiln, strategies[s], args), 2 * FEW);
+
+    kiln_arg pre = {"pre", upload(kiln, SHAPE(KILN_F32, FEW), NULL)};
+    assert_ok(kiln_run(kiln, "event.gather",
+                       (kiln_arg[]){args[WEIGHT], args[INDICES], args[POST], pre}, 4, NULL));
+    const float *sums = download(kiln, &pre.tensor);
+    for (int i = 0; i < FEW; i++) assert_true(sums[i] == 4 * FEW);
+}
+
+static void an_unchecked_layout_of_another_shape_gives_nan(void **state) {
+    kiln_context *kiln = untuned();
+    kiln_arg args[ARGS];
+    make_unchecked(kiln, args);
+    uint16_t *layout = download(kiln, &args[LAYOUT].tensor);
+    size_t bytes = kiln_tensor_bytes(&args[LAYOUT].tensor);
+    for (size_t n = 0; n < bytes / 2; n++)
+        layout[n] = n % 3 ? (uint16_t)(n * n % 601) : 0xffff * (n % 2);
+    assert_ok(kiln_copy(kiln, args[LAYOUT].tensor.data, layout, bytes, NULL));
+    const float *post = scatter(kiln, strategies[0], args);
+    int spoilt = 0;
+    for (int t = 0; t < TARGETS; t++) {
+        assert_true(isnan(post[t]) || post[t] == 0);
+        spoilt += isnan(post[t]) != 0;
+    }
+    assert_true(spoilt > 0);
+}
+
+static void one_plan_serves_every_batch(void **state) {
+    kiln_context *kiln = untuned();
+    kiln_arg args[ARGS];
+    make_args(kiln, SHAPE(KILN_BOOL, 3, 2), (bool[]){0, 1, 0, 0, 1, 1}, 1, args);
+    set_table(kiln, args, (int32_t[]){7, 7});
+    args[SPIKES].tensor.shape[0] = args[POST].tensor.shape[0] = 1;
+    kiln_plan *plan = make_plan(kiln, "event.scatter", args, LAYOUT);
+    assert_non_null(strstr(kiln_plan_key(plan), "B=1 n_pre=2 n_conn=1 n_post=500"));
+    args[SPIKES].tensor.shape[0] = args[POST].tensor.shape[0] = 3;
+    size_t bytes = 0;
+    assert_ok(kiln_plan_workspace(plan, args, LAYOUT, &bytes));
+    assert_ok(kiln_launch(plan, args, LAYOUT, device_memory(kiln, bytes), bytes, NULL));
+    const float *post = download(kiln, &args[POST].tensor);
+    for (ptrdiff_t b = 0; b < 3; b++) assert_only_seven(post + b * TARGETS, (float[]){2, 0, 4}[b]);
+
+    args[SPIKES].tensor.rank = 1;
+    assert_refused(kiln_launch(plan, args, LAYOUT, NULL, 0, NULL), "spikes");
+}
+
+struct step {
+    kiln_context *kiln;
+    const char *problem;
+    kiln_arg args[ARGS];
+};
+
+static kiln_status take_step(void *user, kiln_stream stream) {
+    const struct step *step = user;
+    return kiln_run(step->kiln, step->problem, step->args, ARGS, stream);
+}
+
+static void a_graph_runs_only_when_it_is_launched(void **state) {
+    struct step step = {.kiln = untuned(), .problem = "event.scatter accumulate=true"};
+    kiln_graph *graph = NULL;
+    make_unchecked(step.kiln, step.args);
+    scatter(step.kiln, "rows", step.args);
+    assert_ok(kiln_graph_create(step.kiln, take_step, &step, NULL, &graph));
+    for (int steps = 1; steps <= 3; steps++) {
+        assert_only_seven(download(step.kiln, &step.args[POST].tensor), (float)(steps * 2 * FEW));
+        assert_ok(kiln_graph_launch(graph, NULL));
+    }
+    kiln_graph_destroy(graph);
+
+    step.problem = "event.scatter n_post=3";
+    kiln_status status = kiln_graph_create(step.kiln, take_step, &step, NULL, &graph);
+    assert_refused(status ? status : kiln_graph_launch(graph, NULL), "n_post=3");
+    kiln_graph_destroy(graph);
+    assert_refused(kiln_graph_create(step.kiln, NULL, NULL, NULL, &graph), "`work` is NULL");
+    assert_refused(kiln_graph_launch(graph, NULL), "the graph is NULL");
+}
+
+int main(int argc, char **argv) {
+    choose_device(argc, argv);
+    const struct CMUnitTest tests[] = {
+        TEST(the_last_row_of_more_than_two_billion_entries),
+        TEST(unchecked_targets_count_as_padding),
+        TEST(an_unchecked_layout_of_another_shape_gives_nan),
+        TEST(one_plan_serves_every_batch),
+        TEST(a_graph_runs_only_when_it_is_launched),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
