@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 
-DTYPES = {torch.uint8: 2, torch.int32: 7, torch.float16: 10, torch.bfloat16: 11, torch.float32: 12}
+DTYPES = {torch.bool: 1, torch.uint8: 2, torch.int32: 7, torch.float16: 10, torch.bfloat16: 11, torch.float32: 12}
 Extents = ctypes.c_int64 * 8
 
 
@@ -55,7 +55,7 @@ class Kiln:
 
 
 class Plan:
-    """A plan with its arguments and workspace. Calling it launches."""
+    """A plan with its arguments and workspace. Calling it launches, with any other tensors in place of its own."""
 
     def __init__(self, kiln: Kiln, problem: str, **tensors: torch.Tensor) -> None:
         self.kiln, self.args, self.tensors = kiln, pack(tensors), tensors
@@ -66,6 +66,7 @@ class Plan:
         self.workspace = torch.empty(self.bytes.value, dtype=torch.uint8, device="cuda")
         self.config: str = kiln.c.kiln_plan_config(self.handle).decode()
 
-    def __call__(self) -> None:
+    def __call__(self, **others: torch.Tensor) -> None:
+        args = pack(self.tensors | others) if others else self.args
         workspace = ctypes.c_void_p(self.workspace.data_ptr())
-        self.kiln.check(self.kiln.c.kiln_launch(self.handle, *self.args, workspace, self.bytes, stream()))
+        self.kiln.check(self.kiln.c.kiln_launch(self.handle, *args, workspace, self.bytes, stream()))

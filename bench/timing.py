@@ -9,6 +9,15 @@ import torch
 Work = Callable[[], object]
 
 
+def by_events(work: Work) -> float:
+    start, stop = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    start.record()
+    work()
+    stop.record()
+    stop.synchronize()
+    return float(1e3 * start.elapsed_time(stop))
+
+
 def cold_medians(
     contenders: Mapping[str, Work], rounds: int = 5, samples: int = 10, flushes: int = 1
 ) -> dict[str, float]:
@@ -22,14 +31,23 @@ def cold_medians(
     for _ in range(rounds):
         for name, work in contenders.items():
             for _ in range(samples):
-                start, stop = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
                 for _ in range(flushes):
                     flush.zero_()
-                start.record()
-                work()
-                stop.record()
-                stop.synchronize()
-                times[name].append(1e3 * start.elapsed_time(stop))
+                times[name].append(by_events(work))
+    return {name: statistics.median(taken) for name, taken in times.items()}
+
+
+def replayed_medians(contenders: Mapping[str, Work], rounds: int = 15) -> dict[str, float]:
+    """Microseconds for each as a captured graph, in interleaved rounds. An untimed replay first hides the launch."""
+    graphs = {name: torch.cuda.CUDAGraph() for name in contenders}
+    for name, work in contenders.items():
+        with torch.cuda.graph(graphs[name]):
+            work()
+    times: dict[str, list[float]] = {name: [] for name in contenders}
+    for _ in range(rounds):
+        for name, graph in graphs.items():
+            graph.replay()
+            times[name].append(by_events(graph.replay))
     return {name: statistics.median(taken) for name, taken in times.items()}
 
 

@@ -26,6 +26,10 @@ class Configs(FamilyConfigs):
         shape = "scatter n_pre=99 n_conn=20 n_post=30000 dtype=f64 binary=false accumulate=true"
         self.check(f"{shape} config=strategy=mail,slices=2,adder=exchange", 1, AMPERE)
 
+    def test_a_shared_double_does_not_narrow_the_accesses(self):
+        for op, pins in ("scatter", ",strategy=rows"), ("gather", ""), ("weight_grad", ""):
+            self.check(f"{op} n_pre=99 n_conn=20 dtype=f64 shared=true config=width=4{pins}", 1)
+
     def test_misaligned_tensors(self):
         self.check("scatter n_pre=500 n_conn=16 n_post=90 dtype=f16 index_dtype=u16 align=2", 1)
 

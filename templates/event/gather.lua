@@ -74,6 +74,7 @@ local KERNEL = cuda [[
     using Real = ${real};
     constexpr u32 slices = ${s.slices}, parts = ${s.parts}, range = ${s.range}, threads = ${c.block};
     constexpr u32 lanes = ${c.lanes}, width = ${c.width}, depth = ${s.depth}, height = threads / lanes;
+    using Weights = Vector<dtype, ${weighted} ? width : 1>;
     const u32 slice = blockIdx.x % slices, b = blockIdx.x / slices % u32(B), part = blockIdx.x / slices / u32(B);
     const u32 first = slice * range, size = min(n_post - first, range);
     const Real scale = ${weighted} ? 1 : Real(weight[0]);
@@ -93,12 +94,12 @@ local KERNEL = cuda [[
         for (u32 column = threadIdx.x % lanes * width; column < n_conn; column += depth * lanes * width) {
             // All the loads go out before any is used. One past the end repeats the last.
             Vector<index_dtype, width> targets[depth];
-            Vector<dtype, width> weights[depth];
+            Weights weights[depth];
             #pragma unroll
             for (u32 d = 0; d < depth; d++) {
                 const i64 at = start + min(column + d * lanes * width, n_conn - width);
                 targets[d] = load<Vector<index_dtype, width>>(indices + at);
-                if constexpr (${weighted}) weights[d] = load<Vector<dtype, width>>(weight + at);
+                if constexpr (${weighted}) weights[d] = load<Weights>(weight + at);
             }
             #pragma unroll
             for (u32 n = 0; n < depth * width; n++) {

@@ -19,8 +19,8 @@ local KERNEL = cuda [[
         for (u32 j = lane * width; j < n_conn; j += lanes * width) {
             const i64 at = i64(row) * n_conn + j;
             const auto targets = load<Vector<index_dtype, width>>(indices + at);
-            Vector<dtype, width> weights;
-            if constexpr (${weighted}) weights = load<Vector<dtype, width>>(weight + at);
+            Vector<dtype, ${weighted} ? width : 1> weights;
+            if constexpr (${weighted}) weights = load<decltype(weights)>(weight + at);
             #pragma unroll
             for (u32 i = 0; i < width; i++)
                 if (const u32 target = targets[i]; target < n_post)

@@ -147,6 +147,7 @@ end
 
 local SYNAPSES = cuda [[
     constexpr u32 width = ${w.width}, depth = ${w.depth};
+    using Weights = Vector<dtype, ${weighted} ? width : 1>;
 
     // What a synapse carries. A target of n_post or more stands for none.
     struct Hit {
@@ -166,14 +167,14 @@ local SYNAPSES = cuda [[
             for (u32 first = 0; first < vectors; first += depth * stride) {
                 // All the loads go out before any is used. One past the end repeats the last.
                 Vector<index_dtype, width> targets[depth];
-                Vector<dtype, width> weights[depth];
+                Weights weights[depth];
                 Sum drives[depth];
                 #pragma unroll
                 for (u32 d = 0; d < depth; d++) {
                     const u32 vector = min(first + d * stride + own, vectors - 1), row = list.neurons[vector / per_row];
                     const i64 at = i64(row) * n_conn + vector % per_row * width;
                     targets[d] = load<Vector<index_dtype, width>>(indices + at);
-                    if constexpr (${weighted}) weights[d] = load<Vector<dtype, width>>(weight + at);
+                    if constexpr (${weighted}) weights[d] = load<Weights>(weight + at);
                     drives[d] = ${drive};
                 }
                 Hits hits;

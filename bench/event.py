@@ -1,0 +1,131 @@
+"""Times event.scatter with and without a layout, event.gather and event.prepare, beside cuSPARSE.
+
+Needs a GPU and PyTorch. A time is a step's share of a graph that goes through 32 inputs, on a table of unsorted random
+targets. Every result is first compared with float64 from PyTorch.
+"""
+
+import argparse
+import statistics
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from layer import relative_error
+from libkiln import Kiln, Plan
+from timing import cold_medians, replayed_medians
+
+STEPS = 32
+
+Step = Callable[[torch.Tensor], object]
+
+
+class Case(NamedTuple):
+    op: str
+    neurons: int
+    connections: int
+    rate: float  # 1 is graded spikes from every neuron
+    best: tuple[float, float]  # of the peers on an H100 80GB HBM3, in microseconds: shared and per-synapse weights
+
+
+CASES = {
+    "small": Case("scatter", 4000, 80, 0.005, (2.8, 2.8)),
+    "quiet": Case("scatter", 100_000, 1000, 0.01, (20.2, 22.0)),
+    "busy": Case("scatter", 100_000, 1000, 0.1, (140.3, 148.2)),
+    "million": Case("scatter", 1_000_000, 100, 0.01, (19.5, 26.8)),
+    "dense": Case("scatter", 20_000, 2000, 0.05, (44.4, 45.6)),
+    "graded": Case("scatter", 100_000, 1000, 1, (717.4, 717.2)),
+    "gather": Case("gather", 100_000, 1000, 1, (661.4, 721.7)),
+}
+
+
+class Network:
+    def __init__(self, kiln: Kiln, case: Case) -> None:
+        self.kiln, self.case, n = kiln, case, case.neurons
+        self.indices = torch.randint(n, (n, case.connections), dtype=torch.int32)
+        self.inputs = torch.rand(STEPS, n) < case.rate if case.rate < 1 else torch.rand(STEPS, n)
+        self.output = torch.empty(n)
+
+    def prepare(self) -> torch.Tensor:
+        problem = f"event.prepare n_post={self.case.neurons}"
+        layout = self.kiln.new_output(problem, "layout", indices=self.indices)
+        time = cold_medians({"prepare": Plan(self.kiln, problem, indices=self.indices, layout=layout)}, 1)["prepare"]
+        print(f"  prepare: {time:.0f} us, for {layout.nbytes / self.indices.nbytes:.0%} of the table's bytes")
+        return layout
+
+    def exact(self, weight: torch.Tensor) -> torch.Tensor:
+        x = self.inputs[-1].double()
+        if self.case.op == "gather":
+            return (weight * x[self.indices]).sum(1)
+        amounts = (x[:, None] * weight).expand(self.indices.shape)
+        return torch.zeros_like(x).index_add_(0, self.indices.flatten(), amounts.flatten())
+
+    def step(self, **tensors: torch.Tensor) -> tuple[Step, Plan]:
+        source, result = ("post", "pre") if self.case.op == "gather" else ("spikes", "post")
+        settings = f"rate={self.case.rate} binary={self.case.rate < 1}" if self.case.op == "scatter" else ""
+        tensors |= {source: self.inputs[0], "indices": self.indices, result: self.output}
+        plan = Plan(self.kiln, f"event.{self.case.op} {settings}", **tensors)
+        return lambda x: plan(**{source: x}), plan
+
+    def cusparse(self, weight: torch.Tensor) -> Step:
+        """Its product by rows, which for a scatter takes the table transposed beforehand."""
+        n, targets = self.case.neurons, self.indices.flatten()
+        sources = torch.arange(n, dtype=torch.int32).repeat_interleave(self.case.connections)
+        rows, columns = (sources, targets) if self.case.op == "gather" else (targets, sources)
+        order = (rows.long() * n + columns).argsort()
+        starts = torch.nn.functional.pad(torch.bincount(rows, minlength=n).cumsum(0), (1, 0)).int()
+        matrix = torch.sparse_csr_tensor(starts, columns[order], weight.expand(n, self.case.connections).flatten()[order], (n, n))
+        return lambda x: torch.addmv(self.output, matrix, x, beta=0, out=self.output)
+
+    def times(self, steps: dict[str, Step], exact: torch.Tensor) -> dict[str, float]:
+        def run(step: Step, inputs: torch.Tensor) -> None:
+            for x in inputs:
+                step(x)
+
+        works = {name: partial(run, step, self.inputs.float() if name == "cuSPARSE" else self.inputs) for name, step in steps.items()}
+        for name, work in works.items():
+            self.output.fill_(torch.nan)
+            work()
+            if not (error := relative_error(self.output, exact)) <= 1e-5:
+                raise SystemExit(f"{name} is wrong: a relative error of {error:.2g}")
+        return {name: time / STEPS for name, time in replayed_medians(works).items()}
+
+
+def measure(kiln: Kiln, name: str) -> list[tuple[float, float]]:
+    """Prints a case's figures, and returns its speed-ups with a layout and without."""
+    print(f"{name}:")
+    case, ratios = CASES[name], []
+    network = Network(kiln, case)
+    extras = {"layout": {"layout": network.prepare()}} if case.op == "scatter" else {}
+    for weight, best in zip((torch.rand(1), torch.rand(network.indices.shape)), case.best, strict=True):
+        planned = {how: network.step(weight=weight, **extra) for how, extra in (extras | {"plain": {}}).items()}
+        steps = {how: step for how, (step, _) in planned.items()} | {"cuSPARSE": network.cusparse(weight)}
+        times = network.times(steps, network.exact(weight))
+        print(f"  {'shared' if weight.numel() == 1 else 'per synapse'}: cuSPARSE {times['cuSPARSE']:.1f}, best peer {best} us")
+        for how, (_, plan) in planned.items():
+            print(f"    {how}: {times[how]:.1f} us, {best / times[how]:.2f} times, scratch {plan.bytes.value >> 20} MiB, {plan.config}", flush=True)
+        ratios.append((best / times.get("layout", times["plain"]), best / times["plain"]))
+    return ratios
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("cases", nargs="*", default=list(CASES), help=", ".join(CASES))
+    parser.add_argument("--library", type=Path, default=Path("build/libkiln.so"))
+    options = parser.parse_args()
+    if unknown := set(options.cases) - set(CASES):
+        parser.error(f"there is no case {min(unknown)}")
+
+    torch.manual_seed(0)
+    torch.set_default_device("cuda")
+    kiln = Kiln(options.library)
+    print(torch.cuda.get_device_name())
+    ratios = [ratio for name in options.cases for ratio in measure(kiln, name)]
+    for how, column in zip(("with", "without"), zip(*ratios, strict=True), strict=True):
+        mean = statistics.geometric_mean(column)
+        print(f"{how} layouts: {mean:.2f} times the best peer as recorded, and at worst {min(column):.2f}")
+
+
+if __name__ == "__main__":
+    main()
