@@ -78,7 +78,7 @@ class Connect(Case):
             "n_post=100 prob=0.5 n_conn=7": "is 50 connections, but n_conn is 7",
             "n_post=100 n_conn=101 distinct=true": "cannot be drawn from n_post=100",
             "n_post=65537 n_conn=1 index_dtype=u16": "reach only 65536",
-            "n_post=100": "n_conn, so the problem must set it",
+            "n_post=100": "must set prob or n_conn",
             "n_conn=3": "n_post, so the problem must set it",
         }.items():
             self.fails(2, message, *self.words(f"n_pre=2 {settings}"))

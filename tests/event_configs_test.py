@@ -47,6 +47,10 @@ class Configs(FamilyConfigs):
         for op in "gather", "weight_grad", "scatter":
             self.check(f"{op} {shape} dtype=f16 index_dtype=u16", 2)
 
+    def test_the_default_for_a_large_batch_needs_no_mail(self):
+        problem = "event.scatter B=32 n_pre=1000000 n_conn=1000 rate=0.1"
+        self.assertNotIn("mail", self.report("emit", *problem.split(), "--arch", "sm_90a")["config"])
+
     def test_defaults_compile_for_every_card(self):
         for arch in "sm_80", "sm_120":
             for problem in "scatter n_pre=1000000 n_conn=100", "scatter shared=true with=layout", "gather":

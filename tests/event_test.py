@@ -67,10 +67,18 @@ class Scatter(Event):
                 self.assert_close(self.scatter(f"binary=false accumulate=true {config}", **tensors), exact)
 
     def test_a_burst_far_beyond_the_rate_hint(self):
-        indices, weight, spikes = table(3000, 20, 900), noise(3000, 20), np.ones(3000, bool)
-        (config,) = strategies("mail,parts=2,slices=4,block=256")
+        indices, weight = table(3000, 20, 900), noise(3000, 20)
+        spikes = np.stack([np.ones(3000, bool), np.arange(3000) < 2, np.arange(3000) < 100])
+        (config,) = strategies("mail,parts=8,slices=4,block=256")
         got = self.scatter(f"n_post=900 rate=0.001 {config}", spikes=spikes, weight=weight, indices=indices)
-        self.assert_close(got, scatter(spikes, widen(weight), indices, 900))
+        for row, exact in zip(got, scatter(spikes, widen(weight), indices, 900), strict=True):
+            self.assert_close(row, exact)
+
+    def test_every_weight_on_one_target(self):
+        indices, weight = np.zeros((700, 100), np.int32), RANDOM.integers(1, 4, (700, 100)).astype("f4")
+        for config in strategies("slices,adder=exchange", "ordered"):
+            got = self.scatter(f"n_post=2 rate=1 {config}", spikes=np.ones(700, bool), weight=weight, indices=indices)
+            np.testing.assert_array_equal(got, [weight.sum(), 0])
 
     def test_dtypes(self):
         indices, values = table(70, 1, 40, padding=0), RANDOM.choice([0, -0.0, 2, 128], 70)
@@ -134,8 +142,8 @@ class Derivatives(Event):
             self.assertAlmostEqual(predicted, (slope * grad_post).sum(), places=8)
 
     def test_the_weight_gradient_of_binary_spikes(self):
-        indices, grad_post = table(50, 12, 33), noise(2, 33, dtype="bf16")
-        spikes = RANDOM.choice(np.uint8([0, 0, 1, 200]), (2, 50))
+        indices, grad_post = table(50, 12, 33), noise(35, 33, dtype="bf16")
+        spikes = RANDOM.choice(np.uint8([0, 0, 1, 200]), (35, 50))
         got = self.run_op("event.weight_grad", spikes=spikes, grad_post=grad_post, indices=indices)["grad_weight"]
         self.assert_close(got, ((spikes != 0)[..., None] * picked(widen(grad_post), indices)).sum(0), "bf16")
 

@@ -17,9 +17,13 @@ local function connections(p)
     return count
 end
 
+local function required_connections(p)
+    return connections(p) or refuse("event.connect: the problem must set prob or n_conn")
+end
+
 op.attributes = signature.attributes {
     "index_dtype",
-    { "prob", type = "real", default = UNSET, min = 0, max = 1, doc = "sets n_conn to floor(n_post * prob)" },
+    { "prob", type = "real", default = UNSET, min = 0, max = 1, doc = "sets n_conn to floor(n_post * prob); -1 is unset" },
     { "distinct", type = "bool", default = false, doc = "no target repeats in a row" },
 }
 
@@ -28,7 +32,7 @@ op.scalars = { { "seed", type = "int", default = 0 } }
 op.dims = {
     { "n_pre", dynamic = true, max = MOST, ragged = 5, doc = "neurons that send" },
     { "n_post", always = true, min = 1, max = MOST, doc = "neurons that receive" },
-    { "n_conn", max = MOST, default = connections, doc = "synapses of each, unless prob gives them" },
+    { "n_conn", max = MOST, default = required_connections, doc = "synapses of each, unless prob gives them" },
 }
 
 op.tensors = { signature.indices "out" }

@@ -49,7 +49,7 @@ op.space = {
 
 function op.space.legal(p, c)
     if c.width > signature.widest(p, "weight") then return false, "the rows are not so aligned" end
-    if c.sharing > 1 and #p.tensors.pre.shape == 1 then return false, "there is no batch" end
+    if c.sharing > 1 and not signature.is_batched(p) then return false, "there is no batch" end
     return signature.is_unconnected(p) or shape(p, c).slices <= MOST_SLICES, "post would take too many slices"
 end
 

@@ -1,8 +1,8 @@
 -- The scatter strategy `mail`, for many targets and few spikes. Senders read the rows that fired, once, and sort their hits
--- by slice into packets. Then each slice's one owner collects its run of every packet. Nothing is added in global memory.
+-- by slice into packets. Then each slice's one owner collects its run of every packet.
 --
 -- The host cannot know how many packets there will be, so a sender has room for several times what `rate` foretells.
--- Whatever a burst leaves unsent, every owner picks out of the table for itself: slowly, but with the same result.
+-- Whatever a burst leaves unsent, the owners spill through atomics in global memory.
 local cuda = require "lib.template"
 local dtype = require "lib.dtype"
 local machine = require "event.machine"
@@ -12,7 +12,7 @@ local walk = require "event.walk"
 
 local mail = {}
 
-local HEADROOM = 8
+local HEADROOM = 4
 local MOST_HITS = { [0] = 16, [4] = 12, [8] = 4 } -- in 64 registers, by the bytes of an amount
 
 local PACKET = cuda [[
@@ -69,7 +69,41 @@ local SEND = cuda [[
         ${post}
     });
     if (turns == 0 && threadIdx.x <= slices) outbox->starts[threadIdx.x] = 0;  // owners read the first one unasked
+    if (sender == 0 && threadIdx.x < 2) ledgers[2 * i64(b) + threadIdx.x] = 0;
     if (threadIdx.x == 0) turns_taken[i64(b) * senders + sender] = turns;
+]]
+
+local SPILL = cuda [[
+    // The tasks are to clear the spill, in pieces, and then to finish each sender's walk. Blocks claim them in order,
+    // and so wait only for blocks that are running.
+    u32 *const claimed = ledgers + 2 * i64(b), *const done = claimed + 1;
+    Sum* const spill = spills + i64(b) * n_post;
+    auto claim = [&] { return block_scan(threadIdx.x == 0 ? atomic_add(claimed, 1u) : 0, list.scratch).total; };
+    auto await_tasks = [&](u32 count) {
+        while (threadIdx.x == 0 && atomic_add(done, 0u) < count) {}
+        fence_global();
+        sync_block();
+    };
+    for (u32 task = claim(); task < slices + senders; task = claim()) {
+        if (task < slices) {
+            for (u32 target = task * threads + threadIdx.x; target < n_post; target += slices * threads)
+                spill[target] = 0;
+        } else {
+            u32 turn = 0;
+            await_tasks(slices);
+            walk(spikes + i64(b) * n_pre, indices, weight, task - slices, list, [&](const Hits& hits) {
+                if (turn++ < room) return;
+                #pragma unroll
+                for (const Hit& hit : hits)
+                    if (hit.target < n_post) atomic_add(&spill[hit.target], hit.amount);
+            });
+        }
+        sync_block();
+        if (threadIdx.x == 0) fence_global(), atomic_add(done, 1u);
+    }
+    await_tasks(slices + senders);
+    for (u32 place = threadIdx.x; place < slice.size; place += threads) slice.sums[place] += spill[slice.first + place];
+    sync_block();
 ]]
 
 local COLLECT = cuda [[
@@ -92,12 +126,8 @@ local COLLECT = cuda [[
         });
         more = block_scan(own_turns > turn + 1, list.scratch).total;
     }
-    for (u32 sender = 0; more && sender < senders; sender++) {
-        if (turns[sender] <= room) continue;
-        u32 turn = 0;
-        walk(spikes + i64(b) * n_pre, indices, weight, sender, list, [&](const Hits& hits) {
-            if (turn++ >= room) slice.add(hits);
-        });
+    if (more) {
+        ${spill}
     }
     slice.drain(i64(b) * n_post, output);
 ]]
@@ -145,7 +175,7 @@ local AMOUNTS = {
 ---@param m Mail
 function mail.plan(plan, p, c, m)
     local counts, threads = sums.are_counts(p), m.walk.threads
-    local holes = { output = sums.output(plan) }
+    local holes = { output = sums.output(plan), spill = SPILL }
     for name, value in pairs(m) do
         holes[name] = value
     end
@@ -161,6 +191,8 @@ function mail.plan(plan, p, c, m)
     plan:include(PACKET(holes))
     plan:buffer("packets", "u8", p.B * m.senders * m.room * m.packet)
     plan:buffer("turns_taken", "u32", p.B * m.senders)
+    plan:buffer("ledgers", "u32", p.B * 2)
+    plan:buffer("spills", sums.type(p), p.B * p.n_post)
     local function kernel(name, blocks, shared, body)
         plan:kernel {
             name = name, grid = p.B * blocks, block = threads, resident = machine.resident(threads), shared = shared,

@@ -13,6 +13,7 @@ local walk = require "event.walk"
 local space = { version = 1 }
 
 local MOST_SLICES, NARROWEST_SLICE, SMALLEST_PART = 128, 32, 256 -- a knob's value, targets, and synapses
+local MODEST_WORKSPACE = 1 << 28 -- mail that needs more than this, and than the table, is ranked last
 
 local function is_sliced(c) return c.strategy ~= "rows" end
 
@@ -111,6 +112,8 @@ local function estimate_mail(p, m, size, adding)
     local w, waits, busy = m.walk, walking(p, m.walk)
     local letter, turns = m.packet / m.letters, math.ceil(w.synapses / m.letters)
     local received = w.synapses * m.senders / m.slices
+    local table_bytes = 1.0 * p.n_pre * p.n_conn * p.tensors.indices.size
+    if 1.0 * p.B * m.senders * m.room * m.packet > math.max(table_bytes, MODEST_WORKSPACE) then return math.huge end
     return machine.kernel(p.target, {
         blocks = p.B * m.senders, threads = w.threads, shared = m.sending, waits = waits + turns,
         busy = busy + w.synapses * (3 / machine.SHARED_ATOMICS.u32 + letter / machine.BYTES),

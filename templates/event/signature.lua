@@ -20,7 +20,7 @@ local ATTRIBUTES = {
     },
     shared = {
         "shared", type = "bool", doc = "one weight serves every synapse",
-        default = function(_, given) return given.weight ~= nil and #given.weight.shape == 1 end,
+        default = function(_, given) return given.weight ~= nil and #given.weight.shape < 2 end,
     },
     rate = {
         "rate", type = "real", default = 0.01, min = 0, max = 1,
@@ -97,6 +97,10 @@ function signature.real(p) return p.dtype == "f64" and "f64" or "f32" end
 ---@param p Problem
 ---@return boolean
 function signature.is_unconnected(p) return p.n_pre == 0 or p.n_conn == 0 or p.n_post == 0 end
+
+---@param p Problem as `plan` and `legal` see it
+---@return boolean
+function signature.is_batched(p) return p.B ~= 1 end
 
 ---The most synapses, up to four, that can be read with one access to each tensor.
 ---@param p Problem

@@ -48,21 +48,30 @@ function op.space.estimate(p, c)
     })
 end
 
+local MARK = cuda [[
+    // A bit for each step of the batch in which a neuron fired.
+    u32 mask = 0;
+    for (i64 b = 32 * word; b < B && b < 32 * word + 32; b++)
+        mask |= u32(drive_of<${real}>(spikes.data, b * n_pre + i) != 0) << b % 32;
+    fired[position] = mask;
+]]
+
 local EACH = cuda [[
-    // A thread takes a vector of synapses through the batch. It reads their targets only if their neuron fires.
+    // A thread takes a vector of synapses through the steps in which their neuron fired.
     using Real = ${real};
     constexpr u32 width = ${width};
     const i64 at = (i64(blockIdx.x) * blockDim.x + threadIdx.x) * width, row = at / n_conn;
     if (row >= n_pre) return;
     Real sums[width] = {};
-    #pragma unroll 4
-    for (i64 b = 0; b < B; b++) {
-        const Real drive = drive_of<Real>(spikes, b * n_pre + row);
-        if (drive == 0) continue;
-        const auto targets = load<Vector<index_dtype, width>>(indices + at);
-        #pragma unroll
-        for (u32 i = 0; i < width; i++)
-            if (const u32 target = targets[i]; target < n_post) sums[i] += drive * Real(grad_post[b * n_post + target]);
+    for (i64 word = 0; 32 * word < B; word++) {
+        for (u32 mask = ${mask}; mask; mask &= mask - 1) {
+            const i64 b = 32 * word + lowest_bit(mask);
+            const Real drive = drive_of<Real>(spikes, b * n_pre + row);
+            const auto targets = load<Vector<index_dtype, width>>(indices + at);
+            #pragma unroll
+            for (u32 i = 0; i < width; i++)
+                if (const u32 t = targets[i]; t < n_post) sums[i] += drive * Real(grad_post[b * n_post + t]);
+        }
     }
     Vector<dtype, width> rounded;
     #pragma unroll
@@ -104,16 +113,25 @@ local function plan_shared(plan, p, c)
     })
 end
 
-function op.plan(plan, p, c)
-    if signature.is_unconnected(p) then return plan:fill("grad_weight", 0) end
-    if p.shared then return plan_shared(plan, p, c) end
+local function plan_each(plan, p, c)
+    local real, batched = signature.real(p), signature.is_batched(p)
     signature.include_drive(plan)
+    if batched then
+        plan:buffer("fired", "u32", expr.ceil_div(p.B, 32) * p.n_pre)
+        plan:loop { name = "mark", over = { "word < ceil_div(B, 32)", "i < n_pre" }, body = MARK { real = real } }
+    end
+    local mask = batched and "fired[word * n_pre + row]" or "drive_of<Real>(spikes, row) != 0"
     plan:kernel {
         name = "weight_grad",
         grid = expr.ceil_div(p.n_pre * p.n_conn // c.width, c.block),
         block = c.block,
-        body = EACH { real = signature.real(p), width = c.width },
+        body = EACH { real = real, width = c.width, mask = mask },
     }
+end
+
+function op.plan(plan, p, c)
+    if signature.is_unconnected(p) then return plan:fill("grad_weight", 0) end
+    return (p.shared and plan_shared or plan_each)(plan, p, c)
 end
 
 local OF_SYNAPSE = cuda [[

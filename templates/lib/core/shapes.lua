@@ -98,9 +98,10 @@ local function read_extents(call, extents, witness)
     end
 end
 
-local function default(call, dim, extents)
-    if type(dim.default) ~= "function" then return extents[dim.like] or dim.default end
-    return extents[dim.like] or dim.default(call.values)
+local function default(call, dim, describing)
+    if type(dim.default) == "number" then return dim.default end
+    if describing then return math.max(dim.min or 0, 1) end
+    return dim.default and dim.default(call.values)
 end
 
 local function settle_dims(call, describing)
@@ -113,8 +114,8 @@ local function settle_dims(call, describing)
     read_extents(call, extents, witness)
     for _, dim in ipairs(call.dims) do
         local name, min, max = dim[1], dim.min or 0, dim.max or MAX_EXTENT
-        local value = extents[name] or dim.absent and 1 or not next(call.given) and default(call, dim, extents)
-            or describing and math.max(min, 1)
+        local value = extents[name] or dim.absent and 1
+            or not next(call.given) and (extents[dim.like] or default(call, dim, describing))
         if not value then refuse("%s: no tensor shows %s, so the problem must set it", call.name, name) end
         if value < min or value > max then
             refuse("%s: %s has %s=%d; expected %d to %d", call.name, witness[name] or "the problem", name,

@@ -116,6 +116,14 @@ return {
         ]],
     },
     {
+        names = "fence_global",
+        ptx = cuda [[
+            // Orders the accesses that this thread has made or synchronised with, as other blocks see them.
+            __device__ __forceinline__ void fence_global() { __threadfence(); }
+        ]],
+        plain = cuda [[ inline void fence_global() { __atomic_thread_fence(__ATOMIC_SEQ_CST); } ]],
+    },
+    {
         names = "atomic_add atomic_min atomic_exchange atomic_compare_swap",
         ptx = cuda [[
             // Each returns the old value.
