@@ -73,9 +73,9 @@ class Network:
         n, targets = self.case.neurons, self.indices.flatten()
         sources = torch.arange(n, dtype=torch.int32).repeat_interleave(self.case.connections)
         rows, columns = (sources, targets) if self.case.op == "gather" else (targets, sources)
-        order = (rows.long() * n + columns).argsort()
-        starts = torch.nn.functional.pad(torch.bincount(rows, minlength=n).cumsum(0), (1, 0)).int()
-        matrix = torch.sparse_csr_tensor(starts, columns[order], weight.expand(n, self.case.connections).flatten()[order], (n, n))
+        values = weight.expand(self.indices.shape).flatten()
+        wide = torch.sparse_coo_tensor(torch.stack([rows, columns]), values, (n, n)).coalesce().to_sparse_csr()
+        matrix = torch.sparse_csr_tensor(wide.crow_indices().int(), wide.col_indices().int(), wide.values(), (n, n))
         return lambda x: torch.addmv(self.output, matrix, x, beta=0, out=self.output)
 
     def times(self, steps: dict[str, Step], exact: torch.Tensor) -> dict[str, float]:
@@ -83,7 +83,10 @@ class Network:
             for x in inputs:
                 step(x)
 
-        works = {name: partial(run, step, self.inputs.float() if name == "cuSPARSE" else self.inputs) for name, step in steps.items()}
+        works = {
+            name: partial(run, step, self.inputs.float() if name == "cuSPARSE" else self.inputs)
+            for name, step in steps.items()
+        }
         for name, work in works.items():
             self.output.fill_(torch.nan)
             work()
@@ -97,14 +100,18 @@ def measure(kiln: Kiln, name: str) -> list[tuple[float, float]]:
     print(f"{name}:")
     case, ratios = CASES[name], []
     network = Network(kiln, case)
-    extras = {"layout": {"layout": network.prepare()}} if case.op == "scatter" else {}
-    for weight, best in zip((torch.rand(1), torch.rand(network.indices.shape)), case.best, strict=True):
-        planned = {how: network.step(weight=weight, **extra) for how, extra in (extras | {"plain": {}}).items()}
+    ways: dict[str, dict[str, torch.Tensor]] = {"plain": {}}
+    if case.op == "scatter":
+        ways["layout"] = {"layout": network.prepare()}
+    weights = {"shared": torch.rand(1), "per synapse": torch.rand(network.indices.shape)}
+    for (kind, weight), best in zip(weights.items(), case.best, strict=True):
+        planned = {how: network.step(weight=weight, **extra) for how, extra in ways.items()}
         steps = {how: step for how, (step, _) in planned.items()} | {"cuSPARSE": network.cusparse(weight)}
         times = network.times(steps, network.exact(weight))
-        print(f"  {'shared' if weight.numel() == 1 else 'per synapse'}: cuSPARSE {times['cuSPARSE']:.1f}, best peer {best} us")
+        print(f"  {kind}: cuSPARSE {times['cuSPARSE']:.1f} us, the best peer as recorded {best}")
         for how, (_, plan) in planned.items():
-            print(f"    {how}: {times[how]:.1f} us, {best / times[how]:.2f} times, scratch {plan.bytes.value >> 20} MiB, {plan.config}", flush=True)
+            print(f"    {how}: {times[how]:.1f} us, {best / times[how]:.2f} times", end=", ")
+            print(f"scratch {plan.bytes.value >> 20} MiB, {plan.config}", flush=True)
         ratios.append((best / times.get("layout", times["plain"]), best / times["plain"]))
     return ratios
 

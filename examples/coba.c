@@ -59,8 +59,12 @@ static void *on_device(size_t bytes) {
     return allocations[allocation_count++];
 }
 
+static kiln_tensor vector(kiln_dtype dtype, long length, void *data) {
+    return (kiln_tensor){.data = data, .dtype = dtype, .rank = 1, .shape = {length}};
+}
+
 static kiln_tensor upload(kiln_dtype dtype, long length, const void *host) {
-    kiln_tensor tensor = {.dtype = dtype, .rank = 1, .shape = {length}};
+    kiln_tensor tensor = vector(dtype, length, NULL);
     tensor.data = on_device(kiln_tensor_bytes(&tensor));
     must(kiln_copy(kiln, tensor.data, host, kiln_tensor_bytes(&tensor), NULL));
     return tensor;
@@ -93,7 +97,7 @@ static struct call make_neurons(long count, bool *watched) {
                                  [RESTING] = {"resting", upload(KILN_I32, count, zeros)},
                                  [COUNTS] = {"counts", upload(KILN_I32, count, zeros)},
                                  [SPIKES] = {"spikes", upload(KILN_BOOL, count, zeros)},
-                                 [WATCH] = {"watched", {watched, KILN_BOOL, 1, {WATCHED}}}}};
+                                 [WATCH] = {"watched", vector(KILN_BOOL, WATCHED, watched)}}};
     free(v);
     free(zeros);
     plan(&call, "coba.neurons");
@@ -112,7 +116,7 @@ static struct call project(bool *spikes, long count, float weight, kiln_tensor c
     snprintf(problem, sizeof problem, "event.prepare n_post=%ld", all);
     make(problem, table, 2);
     struct call call = {.count = 5,
-                        .args = {{"spikes", {spikes, KILN_BOOL, 1, {count}}},
+                        .args = {{"spikes", vector(KILN_BOOL, count, spikes)},
                                  {"weight", upload(KILN_F32, 1, &weight)},
                                  table[0],
                                  table[1],

@@ -88,7 +88,9 @@ class Scatter(Event):
             ("f8", "f4", "u2", False),
         ]:
             weight, spikes = noise(70, 1, dtype=dtype), narrow(values, spike_dtype)
-            got = self.scatter(f"n_post=40 binary={binary}", spikes=spikes, weight=weight, indices=indices.astype(index_dtype))
+            got = self.scatter(
+                f"n_post=40 binary={binary}", spikes=spikes, weight=weight, indices=indices.astype(index_dtype)
+            )
             self.assert_close(got, scatter(values != 0 if binary else values, widen(weight), indices, 40), dtype)
 
     def test_a_deterministic_config_gives_the_same_bits_in_any_order(self):

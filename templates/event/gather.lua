@@ -39,8 +39,8 @@ end
 op.space = {
     version = 1,
     knobs = {
-        { "strategy", { "staged", "direct" }, doc = "keep post in shared memory, in as many slices as that takes, or not" },
-        { "sharing", { 1, 4, 16, 64 }, doc = "a step gets this fraction of the GPU, and the rest of the batch the rest" },
+        { "strategy", { "staged", "direct" }, doc = "whether post is kept in shared memory, in slices" },
+        { "sharing", { 1, 4, 16, 64 }, doc = "steps of a batch that share the GPU" },
         { "lanes", { 32, 16, 8, 4, 1 }, doc = "threads for a row" },
         { "block", { 1024, 512, 256 } },
         { "width", { 4, 2, 1 }, doc = "synapses in an access" },
@@ -60,7 +60,8 @@ function op.space.estimate(p, c)
     local synapses = turns * (c.block // c.lanes) * ceil_div(p.n_conn, span) * span
     local reading = bytes * math.max(1, (256 / (span * p.tensors.indices.size)) ^ 0.5) / machine.BYTES
     local cached = p.n_post * p.tensors.post.size < 1 << 16
-    local fetching = (c.strategy == "staged" and 0.25 or cached and 0.1 or 0) * machine.SYNAPSES + machine.SCATTERED_READS
+    local near = c.strategy == "staged" and 0.25 or cached and 0.1 or 0
+    local fetching = near * machine.SYNAPSES + machine.SCATTERED_READS
     local time = machine.kernel(p.target, {
         blocks = p.B * s.slices * s.parts, threads = c.block, shared = s.shared,
         waits = 1 + turns * ceil_div(p.n_conn, span * s.depth),
@@ -145,7 +146,7 @@ local REFERENCE = cuda [[
 ]]
 
 function op.reference(plan, p)
-    local body = REFERENCE { weight = p.shared and 1 or "f64(weight(i, j))", scale = p.shared and "f64(weight(0))" or 1 }
+    local body = REFERENCE(signature.factors(p))
     plan:loop { name = "reference", over = { "b < B", "i < n_pre" }, body = body }
 end
 

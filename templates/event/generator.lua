@@ -9,7 +9,8 @@ local GENERATOR = cuda [[
 
     // A row's own permutation of the targets: a Feistel network, applied again until it lands on one.
     __device__ __forceinline__ u32 distinct_target(u64 seed, u64 i, u32 j) {
-        constexpr u32 low_bits = ${bits} / 2, low_mask = (1u << low_bits) - 1, high_mask = (1u << (${bits} - low_bits)) - 1;
+        constexpr u32 low_bits = ${bits} / 2;
+        constexpr u32 low_mask = (1u << low_bits) - 1, high_mask = (1u << (${bits} - low_bits)) - 1;
         const u64 state = draw(mix(seed), i);
         u32 high = j >> low_bits, low = j & low_mask;
         do {

@@ -1,13 +1,13 @@
--- A layout, as event.prepare writes it and event.scatter reads it: each row's targets, sorted into G bins of equal width.
+-- A layout, as event.prepare writes it and event.scatter reads it: each row's targets, sorted into G equal bins.
 --
 --     header   u32 [4]       the tag, n_pre, n_conn and n_post
 --     then for each row, in u16, each part padded with zeros to 16 bytes:
 --     starts   [G + 1]       where each bin's targets begin, and where the last one's end
 --     targets  [n_conn]      their low 16 bits, by bin and then by column. Padding is left out
 --
--- A block owns fewer than 2^16 neighbouring targets, so the low bits tell which. Where that would take more room than the
--- table itself, or gain nothing, a layout is its header alone. Every byte is defined. Readers bound whatever they find
--- here, so that no content can lead them outside their arguments.
+-- A block owns fewer than 2^16 neighbouring targets, so the low bits tell which. Where that would take more room than
+-- the table itself, or gain nothing, a layout is its header alone. Every byte is defined. Readers bound whatever they
+-- find here, so that no content can lead them outside their arguments.
 local cuda = require "lib.template"
 local expr = require "lib.expr"
 

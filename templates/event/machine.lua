@@ -23,7 +23,8 @@ local REGISTERS = 64
 ---@param shared integer bytes
 ---@return integer
 function machine.slots(target, threads, shared)
-    return target.multiprocessors * block.resident(target, { threads = threads, registers = REGISTERS, shared = shared })
+    local needs = { threads = threads, registers = REGISTERS, shared = shared }
+    return target.multiprocessors * block.resident(target, needs)
 end
 
 ---The `resident` of a kernel, which lets it have the registers that are counted on here and no more.

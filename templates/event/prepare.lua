@@ -68,7 +68,9 @@ function op.plan(plan, p)
     }
 end
 
-op.reference, op.sample, op.validate = layout.reference, function(plan) trial.sample(plan) end, signature.validate_indices
+op.reference, op.validate = layout.reference, signature.validate_indices
+
+function op.sample(plan) trial.sample(plan) end
 
 op.cost = { cold = true, work = function(p) return { flops = 0, bytes = traffic.of_tensors(p) } end }
 

@@ -7,7 +7,7 @@ local RUNS = cuda [[
     struct Run {
         const u16* targets;  // aligned to 16 bytes, and padded to the same
         u32 begin, end;
-        ${carried}
+        ${kind.carried}
     };
 
     // Adds run_at(n) for each n below `count`. A run has `lanes` threads, which usually cover it in one access each.
@@ -19,7 +19,7 @@ local RUNS = cuda [[
         };
         auto fetch = [](const Run& run, u32 at) {
             Piece piece = {};
-            if (at < run.end) piece = {load<decltype(piece.pairs)>(run.targets + at), ${amounts}};
+            if (at < run.end) piece = {load<decltype(piece.pairs)>(run.targets + at), ${kind.amounts}};
             return piece;
         };
         for (u32 first = threadIdx.x; first < count * lanes; first += depth * threads) {
@@ -37,7 +37,7 @@ local RUNS = cuda [[
                     #pragma unroll
                     for (u32 i = 0; i < width; i++) {
                         const u16 place = (pieces[d].pairs[i / 2] >> i % 2 * 16) - slice.first;
-                        slice.add(at + i - runs[d].begin < runs[d].end - runs[d].begin ? place : ~0u, ${amount});
+                        slice.add(at + i - runs[d].begin < runs[d].end - runs[d].begin ? place : ~0u, ${kind.amount});
                     }
                 }
             }
@@ -45,17 +45,17 @@ local RUNS = cuda [[
     }
 ]]
 
-local CARRIES = {
-    nothing = { carried = {}, amounts = "{}", amount = "1" },
-    drive = { carried = "Sum drive;", amounts = "{}", amount = "runs[d].drive" },
+-- By what a run carries. The depths keep a kernel within 64 registers.
+local KINDS = {
+    nothing = { carried = {}, amounts = "{}", amount = "1", most_depth = 4 },
+    drive = { carried = "Sum drive;", amounts = "{}", amount = "runs[d].drive", most_depth = 3 },
     amounts = {
         carried = "const Sum* amounts;",
         amounts = "load<decltype(piece.amounts)>(run.amounts + at)",
         amount = "pieces[d].amounts[i]",
+        most_depth = 2,
     },
 }
-
-local MOST_DEPTH = { nothing = 4, drive = 3, amounts = 2 } -- within 64 registers
 
 ---@class RunsSpec
 ---@field carries "nothing"|"drive"|"amounts" beside its targets
@@ -70,14 +70,10 @@ local MOST_DEPTH = { nothing = 4, drive = 3, amounts = 2 } -- within 64 register
 function runs.include(plan, spec)
     local lanes = math.ceil((spec.length + 2 * math.sqrt(spec.length)) / spec.width + 0.5)
     lanes = math.min(lanes, spec.threads)
-    local holes = {
-        width = spec.width, lanes = lanes, own_amounts = spec.carries == "amounts",
-        depth = math.min(math.ceil(spec.count * lanes / spec.threads), MOST_DEPTH[spec.carries]),
-    }
-    for name, text in pairs(CARRIES[spec.carries]) do
-        holes[name] = text
-    end
-    plan:include(RUNS(holes))
+    plan:include(RUNS {
+        width = spec.width, lanes = lanes, own_amounts = spec.carries == "amounts", kind = KINDS[spec.carries],
+        depth = math.min(math.ceil(spec.count * lanes / spec.threads), KINDS[spec.carries].most_depth),
+    })
 end
 
 return runs

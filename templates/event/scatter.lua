@@ -35,7 +35,7 @@ function op.plan(plan, p, c)
     sums.include(plan)
     if c.strategy == "rows" then return rows.plan(plan, p, c) end
     local strategy = c.strategy == "mail" and mail or slices
-    strategy.plan(plan, p, c, space.shape(p, c))
+    strategy.plan(plan, p, c, space.shape(p, c) --[[@as any]])
 end
 
 local SPREAD = cuda [[
@@ -51,13 +51,14 @@ local SPREAD = cuda [[
 ]]
 
 local ROUND = cuda [[
-    const f64 total = totals[position] == 0 ? 0 : totals[position] * ${weight};
+    const f64 total = totals[position] == 0 ? 0 : totals[position] * ${scale};
     post.data[position] = dtype(total + ${old});
 ]]
 
 ---On the host, where this is the op, one thread does a whole step, so that its sums have a fixed order.
 function op.reference(plan, p)
     local threads = p.target.simulated and 1 or math.max(p.n_pre, 1)
+    local factors = signature.factors(p)
     signature.include_drive(plan)
     plan:buffer("totals", "f64", p.B * p.n_post)
     plan:fill("totals", 0)
@@ -65,14 +66,14 @@ function op.reference(plan, p)
         name = "reference_spread",
         over = { "b < B", "start < " .. threads },
         body = SPREAD {
-            threads = threads, weight = p.shared and 1 or "f64(weight(i, j))",
+            threads = threads, weight = factors.weight,
             add = threads == 1 and "total += amount;" or "atomic_add(&total, amount);",
         },
     }
     plan:loop {
         name = "reference_round",
         over = { "b < B", "t < n_post" },
-        body = ROUND { weight = p.shared and "f64(weight(0))" or 1, old = p.accumulate and "f64(post.data[position])" or 0 },
+        body = ROUND { scale = factors.scale, old = p.accumulate and "f64(post.data[position])" or 0 },
     }
 end
 

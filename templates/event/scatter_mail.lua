@@ -1,5 +1,5 @@
--- The scatter strategy `mail`, for many targets and few spikes. Senders read the rows that fired, once, and sort their hits
--- by slice into packets. Then each slice's one owner collects its run of every packet.
+-- The scatter strategy `mail`, for many targets and few spikes. Senders read the rows that fired, once, and sort their
+-- hits by slice into packets. Then each slice's one owner collects its run of every packet.
 --
 -- The host cannot know how many packets there will be, so a sender has room for several times what `rate` foretells.
 -- Whatever a burst leaves unsent, the owners spill through atomics in global memory.
@@ -40,7 +40,7 @@ local SEND = cuda [[
     walk(spikes + i64(b) * n_pre, indices, weight, sender, list, [&](const Hits& hits) {
         if (turns++ >= room) return;
 
-        // Sort by counting. To ask about the amount here also keeps its load from being put off until after the barriers.
+        // Sort by counting. Asking about the amount also keeps its load from being put off until after the barriers.
         auto is_letter = [](const Hit& hit) { return hit.target < n_post && hit.amount != 0; };
         u32 ranks[depth * width];
         #pragma unroll
@@ -156,9 +156,9 @@ function mail.shape(p, c, slices, senders)
     local packet = 2 * starts + (2 + amount) * letters
     local most = math.min(HEADROOM * w.synapses, p.n_pre * p.n_conn / senders)
     return {
-        slices = slices, range = range, senders = senders, letters = letters, starts = starts, packet = packet, walk = w,
+        slices = slices, range = range, senders = senders, letters = letters, starts = starts, packet = packet,
         room = math.ceil(most / letters + most * w.members / p.n_conn / w.capacity) + w.rounds - 1,
-        sending = packet + w.shared + 4 * w.threads, shared = sums.bytes(p, range) + w.shared,
+        walk = w, sending = packet + w.shared + 4 * w.threads, shared = sums.bytes(p, range) + w.shared,
     }
 end
 

@@ -27,7 +27,7 @@ space.knobs = {
         "slices", { 1, 2, 4, 8, 16, 32, 64, MOST_SLICES }, when = is_sliced,
         doc = "ranges of targets; more if these would not fit in shared memory",
     },
-    { "parts", machine.POWERS, when = is_sliced, doc = "shares of the synapses; fewer if these would not all run at once" },
+    { "parts", machine.POWERS, when = is_sliced, doc = "shares of the synapses; fewer if more would have to wait" },
     { "lanes", { 32, 1 }, when = function(c) return c.strategy == "rows" end, doc = "threads for a row" },
     { "block", { 1024, 512, 256 }, when = function(c) return c.strategy ~= "ordered" end },
     { "width", { 4, 2, 1 }, when = function(c) return not rawget(c, "sorted") end, doc = "synapses in an access" },
@@ -96,7 +96,8 @@ local function estimate_slices(p, c, s, size, adding)
     local w, waits, busy = s.walk, walking(p, s.walk)
     if rawget(c, "sorted") then
         local bytes = w.synapses * (2 / s.slices + 96 / p.n_conn) + 2 * p.n_pre * p.tensors.spikes.size / w.teams
-        waits = w.rounds + 2 * math.max(math.ceil(w.synapses * (1 / s.slices / 6 + 1 / p.n_conn) / (4 * w.threads)), w.rounds)
+        local pieces = w.synapses * (1 / s.slices / 6 + 1 / p.n_conn)
+        waits = w.rounds + 2 * math.max(math.ceil(pieces / (4 * w.threads)), w.rounds)
         busy = bytes / machine.BYTES + w.synapses / s.slices / machine.SYNAPSES
     elseif c.strategy == "ordered" then
         waits = waits + w.synapses / 32 * 0.1
@@ -118,7 +119,8 @@ local function estimate_mail(p, m, size, adding)
         blocks = p.B * m.senders, threads = w.threads, shared = m.sending, waits = waits + turns,
         busy = busy + w.synapses * (3 / machine.SHARED_ATOMICS.u32 + letter / machine.BYTES),
     }) + machine.kernel(p.target, {
-        blocks = p.B * m.slices, threads = w.threads, shared = m.shared, waits = turns * (1 + m.letters / m.slices / 4096),
+        blocks = p.B * m.slices, threads = w.threads, shared = m.shared,
+        waits = turns * (1 + m.letters / m.slices / 4096),
         busy = received * (1 / adding + letter / machine.BYTES) + 1.5 * m.range * size / machine.BYTES,
     })
 end

@@ -93,6 +93,13 @@ end
 ---@return string
 function signature.real(p) return p.dtype == "f64" and "f64" or "f32" end
 
+---For a reference: the weight of synapse (i, j), and what multiplies a whole sum. One of them is 1.
+---@param p Problem
+---@return {weight: string, scale: string}
+function signature.factors(p)
+    return p.shared and { weight = "1", scale = "f64(weight(0))" } or { weight = "f64(weight(i, j))", scale = "1" }
+end
+
 ---Whether a call has no synapse that could carry anything.
 ---@param p Problem
 ---@return boolean

@@ -1,7 +1,7 @@
 -- How the blocks of a kernel find the neurons that fired, and share out their synapses.
 --
--- The `parts` form teams, which take the neurons in turns of 128 bytes. Every member of a team lists the same spikes, and
--- then takes its share of their synapses, so that few long rows still spread evenly. The order is fixed throughout.
+-- The `parts` form teams, which take the neurons in turns of 128 bytes. Every member of a team lists the same spikes,
+-- and then takes its share of their synapses, so that few long rows still spread evenly. The order is fixed.
 local cuda = require "lib.template"
 local scan = require "lib.scan"
 local signature = require "event.signature"
@@ -123,7 +123,8 @@ local LIST = cuda [[
                     #pragma unroll
                     for (u32 look = 0; look < looks; look++)
                         for (u32 mask = masks[look]; mask; mask &= mask - 1, place++)
-                            if (place < capacity) list.neurons[place] = vector_at(look) * spike_width + lowest_bit(mask);
+                            if (place < capacity)
+                                list.neurons[place] = vector_at(look) * spike_width + lowest_bit(mask);
                 }
                 sync_block();
                 visit(min(scan.total - first, capacity));

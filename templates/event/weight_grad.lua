@@ -86,7 +86,10 @@ local SHARED = cuda [[
     walk(spikes + i64(b) * n_pre, indices, nullptr, part, *(SpikeList*)shared_memory(), [&](const Hits& hits) {
         Sum turn = 0;
         #pragma unroll
-        for (const Hit& hit : hits) turn += hit.target < n_post ? hit.amount * Sum(grad_post[i64(b) * n_post + hit.target]) : 0;
+        for (const Hit& hit : hits) {
+            const Sum grad = hit.target < n_post ? Sum(grad_post[i64(b) * n_post + hit.target]) : 0;
+            turn += hit.target < n_post ? hit.amount * grad : 0;
+        }
         sum += turn;
     });
 
@@ -138,7 +141,8 @@ local OF_SYNAPSE = cuda [[
     __device__ f64 of_synapse(const void* spikes, const dtype* grad_post, i64 batch, i64 i, i64 target) {
         f64 sum = 0;
         for (i64 b = 0; b < batch && target >= 0 && target < n_post; b++)
-            if (const f64 drive = drive_of<f64>(spikes, b * n_pre + i)) sum += drive * f64(grad_post[b * n_post + target]);
+            if (const f64 drive = drive_of<f64>(spikes, b * n_pre + i))
+                sum += drive * f64(grad_post[b * n_post + target]);
         return sum;
     }
 ]]

@@ -54,7 +54,7 @@ return function(plan, spec)
     local type, matrices = spec.type or "f32", spec.matrices or 1
     local width = math.min(16 // dtype.size[type], spec.elements & -spec.elements)
     local vectors = spec.elements // width
-    local all = vectors * (expr.is_symbolic(matrices) and 1 or matrices)
+    local all = vectors * (expr.is_symbolic(matrices) and 1 or matrices) --[[@as integer]]
     local wanted = math.max(math.min(all // ENOUGH_BLOCKS, vectors), THREADS // (spec.most or THREADS))
     local across = expr.min(expr.ceil_pow2(wanted), THREADS)
     local blocks = expr.ceil_div(vectors, across)

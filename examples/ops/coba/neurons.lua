@@ -9,7 +9,8 @@ local STEP = cuda [[
     constexpr int refractory_steps = 50;
     const Real old = ${v}[i], e = ${ge}[i], h = ${gi}[i];
     const int wait = ${resting}[i];
-    const Real fresh = wait ? old : old + dt / 20 * (leak - old + e * (excitatory - old) + h * (inhibitory - old) + drive);
+    const Real pull = leak - old + e * (excitatory - old) + h * (inhibitory - old) + drive;
+    const Real fresh = wait ? old : old + dt / 20 * pull;
     const bool fires = fresh >= threshold;
     ${v}[i] = fires ? reset : fresh;
     ${ge}[i] = e * (1 - dt / 5);
@@ -61,7 +62,9 @@ return {
         local body = KERNEL { step = step(p, "f32", "") }
         plan:kernel { name = "neurons", grid = expr.ceil_div(p.N, c.block), block = c.block, body = body }
     end,
-    reference = function(plan, p) plan:loop { name = "reference", over = { "i < N" }, body = step(p, "f64", ".data") } end,
+    reference = function(plan, p)
+        plan:loop { name = "reference", over = { "i < N" }, body = step(p, "f64", ".data") }
+    end,
     sample = function(plan)
         -- None lies so near the threshold that f32 and f64 could differ on whether it fires.
         plan:loop { name = "sample_v", over = { "i < N" }, body = "v(i) = i % 50 ? -60 + 5 * uniform(0, i) : -45;" }

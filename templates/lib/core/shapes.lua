@@ -82,9 +82,10 @@ end
 ---Takes each dimension from the first tensor that shows it.
 local function read_extents(call, extents, witness)
     for _, tensor in ipairs(call.tensors) do
-        local arg = not tensor.spec.bytes and call.given[tensor.name]
-        if arg and #arg.shape ~= #tensor.shape then refuse_shape(call, tensor, {}) end
-        for axis, extent in ipairs(arg and arg.shape or {}) do
+        local arg = call.given[tensor.name]
+        local shows = arg and not tensor.spec.bytes
+        if shows and #arg.shape ~= #tensor.shape then refuse_shape(call, tensor, {}) end
+        for axis, extent in ipairs(shows and arg.shape or {}) do
             local symbol, offset = expr.as_offset(tensor.shape[axis])
             local name = symbol and symbol.name
             if name and not extents[name] then
