@@ -70,13 +70,12 @@ static kiln_tensor upload(kiln_dtype dtype, long length, const void *host) {
     return tensor;
 }
 
-/* Runs an op whose last argument is its one output, and returns that. */
-static kiln_tensor make(const char *problem, kiln_arg *args, size_t count) {
+/* Runs an op whose last argument is its one output, and fills that in. */
+static void make(const char *problem, kiln_arg *args, size_t count) {
     kiln_tensor *output = &args[count - 1].tensor;
     must(kiln_infer(kiln, problem, args, count));
     output->data = on_device(kiln_tensor_bytes(output));
     must(kiln_run(kiln, problem, args, count, NULL));
-    return *output;
 }
 
 /* ---- The network ----------------------------------------------------------------------------- */
@@ -125,9 +124,8 @@ static struct call project(bool *spikes, long count, float weight, kiln_tensor c
     return call;
 }
 
-static long excitatory(long neurons) {
-    return neurons * 4 / 5 / 16 * 16;
-} /* the rest stay aligned */
+/* A multiple of 16, so that the spikes of the rest are aligned too. */
+static long excitatory(long neurons) { return neurons * 4 / 5 / 16 * 16; }
 
 static void build(struct network *net, long neurons, float coupling) {
     const kiln_arg *state = net->neurons.args;

@@ -33,10 +33,6 @@ class Clifford(Case):
         given = {**tensors, **(saved or {}), "grad_output": grad_output}
         return self.call(f"{op}_backward", algebra, given, [f"grad_{name}" for name in tensors], **settings)
 
-    def assert_close(self, got, wanted, tolerance):
-        self.assertEqual(got.shape, wanted.shape)
-        self.assertLessEqual(np.linalg.norm(widen(got) - wanted), tolerance * np.linalg.norm(wanted))
-
     def assert_slopes(self, forward, tensors, grad_output, grads, step, tolerance):
         """Each gradient predicts a central difference, along itself plus noise so that no part can be missing."""
         for name, tensor in tensors.items():

@@ -32,8 +32,8 @@ def gradients(tensors, grad_output):
 
 class Layer(Case):
     def assert_close(self, got, wanted, like, tolerance):
-        self.assertEqual((got.dtype, got.shape), (like.dtype, wanted.shape))
-        self.assertLessEqual(np.linalg.norm(widen(got) - wanted), tolerance * np.linalg.norm(wanted))
+        self.assertEqual(got.dtype, like.dtype)
+        super().assert_close(got, wanted, tolerance)
 
     def schedule(self, neighbor):
         return self.run_op("conv.schedule", neighbor=neighbor)["schedule"]

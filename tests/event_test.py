@@ -32,8 +32,7 @@ def strategies(*names):
 
 class Event(Case):
     def assert_close(self, got, exact, dtype="f4"):
-        self.assertEqual(got.shape, exact.shape)
-        self.assertLessEqual(np.linalg.norm(widen(got) - exact), TOLERANCE[dtype] * np.linalg.norm(exact))
+        super().assert_close(got, exact, TOLERANCE[dtype])
 
     def scatter(self, settings, **tensors):
         return self.run_op(f"event.scatter {settings}", **tensors)["post"]

@@ -105,6 +105,10 @@ class Case(unittest.TestCase):
         self.assertIn(message, self.kiln(*words, status=status, **env).stderr)
         self.assertEqual(set(self.folder.iterdir()), before)
 
+    def assert_close(self, got, wanted, tolerance):
+        self.assertEqual(got.shape, wanted.shape)
+        self.assertLessEqual(np.linalg.norm(widen(got) - wanted), tolerance * np.linalg.norm(wanted))
+
     def write(self, name, content):
         path = self.folder / name
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -2,10 +2,11 @@
 local generate = require "event.generator"
 local refuse = require("lib.errors").refuse
 local signature = require "event.signature"
+local traffic = require "lib.traffic"
 
 local op = { api = 1, doc = "A random table of synapses, the same on every device" }
 
-local UNSET, MOST = -1, (1 << 31) - 1
+local UNSET, MOST = -1, signature.MOST
 
 ---floor(n_post * prob) for the decimal that was written: 0.29 of 100 is 29, though the doubles' product is less.
 local function connections(p)
@@ -48,8 +49,9 @@ function op.check(p)
         refuse("event.connect: n_conn is 0; expected at least one connection")
     elseif p.distinct and p.n_conn > p.n_post then
         refuse("event.connect: n_conn=%d distinct targets cannot be drawn from n_post=%d", p.n_conn, p.n_post)
+    elseif p.index_dtype == "u16" and p.n_post > 1 << 16 then
+        refuse("event.connect: n_post is %d, but u16 indices reach only 65536 targets", p.n_post)
     end
-    signature.check_reach("event.connect", p)
 end
 
 op.space = { version = 1, knobs = {} }
@@ -60,6 +62,6 @@ op.reference = op.plan -- the generator is its own definition
 
 function op.sample() end
 
-op.cost = { work = function(p) return { flops = 0, bytes = 1.0 * p.n_pre * p.n_conn * p.tensors.indices.size } end }
+op.cost = { work = function(p) return { flops = 0, bytes = traffic.of_tensors(p) } end }
 
 return op

@@ -1,5 +1,6 @@
 -- event.gather: the transpose of event.scatter, and so its gradient for the spikes.
 local cuda = require "lib.template"
+local expr = require "lib.expr"
 local machine = require "event.machine"
 local signature = require "event.signature"
 local sum_parts = require "lib.sum_parts"
@@ -22,7 +23,7 @@ end
 
 local MOST_SLICES = 16 -- each of which reads the whole table
 
-local function ceil_div(a, b) return (a + b - 1) // b end
+local ceil_div = expr.ceil_div --[[@as fun(a: integer, b: integer): integer]]
 
 local function shape(p, c)
     local staged, size = c.strategy == "staged", p.tensors.post.size
@@ -55,7 +56,7 @@ end
 
 function op.space.estimate(p, c)
     if signature.is_unconnected(p) then return 0 end
-    local s, bytes = shape(p, c), p.tensors.indices.size + (p.shared and 0 or p.tensors.weight.size)
+    local s, bytes = shape(p, c), signature.synapse_bytes(p)
     local turns, span = ceil_div(s.turns, s.parts), c.lanes * c.width
     local synapses = turns * (c.block // c.lanes) * ceil_div(p.n_conn, span) * span
     local reading = bytes * math.max(1, (256 / (span * p.tensors.indices.size)) ^ 0.5) / machine.BYTES
@@ -133,8 +134,7 @@ function op.plan(plan, p, c)
     }
     if s.slices == 1 then return end
     sum_parts(plan, {
-        parts = "partial", type = real, elements = p.n_pre, into = "pre", matrices = p.B, most = s.slices,
-        range = ("const i64 count = %d, first = matrix * count;"):format(s.slices),
+        parts = "partial", type = real, elements = p.n_pre, into = "pre", matrices = p.B, each = s.slices,
     })
 end
 
@@ -154,6 +154,6 @@ function op.sample(plan) trial.sample(plan, "post", "weight") end
 
 op.validate = signature.validate_indices
 
-op.cost = { work = function(p) return trial.work(p, p.B * p.n_pre, not p.shared, "post", "pre") end }
+op.cost = { work = function(p) return trial.work(p, p.B * p.n_pre, "post", "pre") end }
 
 return op

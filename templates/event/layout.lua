@@ -29,10 +29,10 @@ function layout.bins(p)
     while count > 1 and (2 * count > p.n_conn or count * NARROWEST_BIN > p.n_post) do
         count = count // 2
     end
-    local width, starts = (p.n_post + count - 1) // count, count + 8 & ~7
+    local width, starts = expr.ceil_div(p.n_post, count), expr.round_up(count + 1, 8)
     local worthwhile = p.n_conn >= FEWEST_SYNAPSES and p.n_conn <= MOST_SYNAPSES and width > 0 and width <= WIDEST_BIN
     if not worthwhile or p.index_dtype ~= "i32" then return { count = 0, width = 1, starts = 0, pitch = 0 } end
-    return { count = count, width = width, starts = starts, pitch = starts + (p.n_conn + 7 & ~7) }
+    return { count = count, width = width, starts = starts, pitch = starts + expr.round_up(p.n_conn, 8) }
 end
 
 ---@param role "in"|"out"
@@ -113,8 +113,8 @@ function layout.validate(plan)
         tensor = "layout",
         over = { "byte < 1" },
         broken = "!Layout(layout.data).suits(n_pre)",
-        complaint = ("does not start a layout for n_pre=%s n_conn=%d n_post=%d: make one with event.prepare"):format(
-            expr.cuda(p.n_pre), p.n_conn, p.n_post),
+        complaint = ("does not start a layout for n_pre=%d n_conn=%d n_post=%d: make one with event.prepare"):format(
+            p.n_pre, p.n_conn, p.n_post),
     }
     if layout.bins(p).count == 0 then return end
     plan:include(SPELL)

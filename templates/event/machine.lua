@@ -13,8 +13,6 @@ local machine = {
     GLOBAL_ATOMICS = 60e3,
 }
 
-machine.POWERS = { 1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024 }
-
 local REGISTERS = 64
 
 ---The blocks that the GPU runs at once.

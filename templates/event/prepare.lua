@@ -9,7 +9,7 @@ local trial = require "event.trial"
 
 local op = { api = 1, doc = "The layout of a fixed table, which makes its scatter faster" }
 
-local WARPS, MOST = 8, (1 << 31) - 1
+local WARPS, MOST = 8, signature.MOST
 
 op.attributes = signature.attributes { "index_dtype" }
 

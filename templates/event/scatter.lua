@@ -89,7 +89,7 @@ end
 
 op.cost = {
     tally = trial.firing,
-    work = function(p, fired) return trial.work(p, fired, not p.shared, "spikes", "post") end,
+    work = function(p, fired) return trial.work(p, fired, "spikes", "post") end,
 }
 
 return op

@@ -5,6 +5,7 @@
 -- Whatever a burst leaves unsent, the owners spill through atomics in global memory.
 local cuda = require "lib.template"
 local dtype = require "lib.dtype"
+local expr = require "lib.expr"
 local machine = require "event.machine"
 local runs = require "event.runs"
 local sums = require "event.sums"
@@ -152,7 +153,8 @@ local COLLECT = cuda [[
 function mail.shape(p, c, slices, senders)
     local amount = sums.are_counts(p) and 0 or dtype.size[sums.type(p)]
     local w = walk.shape(p, { threads = c.block, parts = senders, width = c.width, most = MOST_HITS[amount] })
-    local letters, starts, range = w.threads * w.depth * w.width, slices + 8 & ~7, (p.n_post + slices - 1) // slices
+    local letters, starts = w.threads * w.depth * w.width, expr.round_up(slices + 1, 8) --[[@as integer]]
+    local range = expr.ceil_div(p.n_post, slices) --[[@as integer]]
     local packet = 2 * starts + (2 + amount) * letters
     local most = math.min(HEADROOM * w.synapses, p.n_pre * p.n_conn / senders)
     return {

@@ -3,6 +3,7 @@
 --
 -- Without a layout, every slice reads all of the part's synapses and keeps its own. With one it reads only its own.
 local cuda = require "lib.template"
+local expr = require "lib.expr"
 local layout = require "event.layout"
 local machine = require "event.machine"
 local runs = require "event.runs"
@@ -57,7 +58,8 @@ local TO_PARTIAL = cuda [[
 ---@return Slicing
 function slices.shape(p, c, count, parts)
     local bins, sorted = layout.bins(p), rawget(c, "sorted")
-    local range = sorted and bins.count // count * bins.width or (p.n_post + count - 1) // count
+    local range = sorted and bins.count // count * bins.width
+        or expr.ceil_div(p.n_post, count) --[[@as integer]]
     local w = walk.shape(p, {
         threads = rawget(c, "block") or 32, parts = parts, width = rawget(c, "width") or 1, alone = sorted,
         most = (p.shared and 16 or 12) // (p.dtype == "f64" and 2 or 1),

@@ -1,5 +1,6 @@
 -- The configs of event.scatter, and their ranking.
 local dtype = require "lib.dtype"
+local expr = require "lib.expr"
 local layout = require "event.layout"
 local machine = require "event.machine"
 local mail = require "event.scatter_mail"
@@ -27,7 +28,10 @@ space.knobs = {
         "slices", { 1, 2, 4, 8, 16, 32, 64, MOST_SLICES }, when = is_sliced,
         doc = "ranges of targets; more if these would not fit in shared memory",
     },
-    { "parts", machine.POWERS, when = is_sliced, doc = "shares of the synapses; fewer if more would have to wait" },
+    {
+        "parts", { 1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024 }, when = is_sliced,
+        doc = "shares of the synapses; fewer if more would have to wait",
+    },
     { "lanes", { 32, 1 }, when = function(c) return c.strategy == "rows" end, doc = "threads for a row" },
     { "block", { 1024, 512, 256 }, when = function(c) return c.strategy ~= "ordered" end },
     { "width", { 4, 2, 1 }, when = function(c) return not rawget(c, "sorted") end, doc = "synapses in an access" },
@@ -39,7 +43,7 @@ space.knobs = {
 
 local function count_slices(p, c, threads)
     local room = (p.target.shared_per_block - walk.list_bytes(threads) & ~15) // dtype.size[sums.type(p)] - 1
-    local fewest = (p.n_post + room - 1) // room
+    local fewest = expr.ceil_div(p.n_post, room) --[[@as integer]]
     if rawget(c, "sorted") then
         if c.slices > layout.bins(p).count then return nil, "the layout has too few bins" end
         return c.slices
@@ -85,7 +89,7 @@ function space.repeatable(p, c) return sums.are_counts(p) or c.strategy == "orde
 
 ---The loads that a block waits for in turn, and the time that it is busy, to walk its part of the table.
 local function walking(p, w)
-    local bytes = p.tensors.indices.size + (p.shared and 0 or p.tensors.weight.size)
+    local bytes = signature.synapse_bytes(p)
     local spikes = p.n_pre * p.tensors.spikes.size / w.teams
     local turns = math.max(math.ceil(w.synapses / (w.threads * w.depth * w.width)), w.rounds)
     local looking = w.synapses * (1 + 1 / w.width) / machine.SYNAPSES

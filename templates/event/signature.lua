@@ -1,10 +1,9 @@
 -- The declarations that the event ops share, and the types that their kernels take from them.
 local cuda = require "lib.template"
-local refuse = require("lib.errors").refuse
 
-local signature = {}
+local MOST = (1 << 31) - 1 -- of any dimension
 
-local MOST = (1 << 31) - 1
+local signature = { MOST = MOST }
 
 ---@type table<string, AttributeSpec>
 local ATTRIBUTES = {
@@ -68,13 +67,11 @@ function signature.weight(p, name, role)
     return { name, shape = p.shared and "1" or "n_pre, n_conn", role = role, vector = not p.shared }
 end
 
----Refuses a table whose indices could not name every target.
----@param name string
+---What is read for a synapse: its target, and its weight if the op takes one for each.
 ---@param p Problem
-function signature.check_reach(name, p)
-    if p.index_dtype == "u16" and p.n_post > 1 << 16 then
-        refuse("%s: n_post is %d, but u16 indices reach only 65536 targets", name, p.n_post)
-    end
+---@return integer
+function signature.synapse_bytes(p)
+    return p.tensors.indices.size + (p.has.weight and not p.shared and p.tensors.weight.size or 0)
 end
 
 ---@param plan Plan

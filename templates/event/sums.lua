@@ -65,9 +65,8 @@ end
 function sums.finish(plan, parts, by_layout)
     local p = plan.p
     sum_parts(plan, {
-        parts = "partial", type = sums.type(p), elements = p.n_post, into = "post", matrices = p.B, most = parts,
-        range = { ("const i64 count = %d, first = matrix * count;"):format(parts), sums.output(plan, by_layout) },
-        writer = "output",
+        parts = "partial", type = sums.type(p), elements = p.n_post, into = "post", matrices = p.B, each = parts,
+        range = sums.output(plan, by_layout), writer = "output",
     })
 end
 

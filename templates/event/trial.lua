@@ -1,6 +1,7 @@
 -- Made-up networks for tuning, and the work that a step on one takes.
 local cuda = require "lib.template"
 local generate = require "event.generator"
+local signature = require "event.signature"
 local traffic = require "lib.traffic"
 
 local trial = {}
@@ -36,16 +37,14 @@ trial.firing = { over = { "b < B", "i < n_pre" }, count = "spikes.data[position]
 
 ---@param p Problem
 ---@param rows number of the table that are read
----@param weighted boolean with a weight for each synapse
 ---@param ... string tensors that are read or written whole
 ---@return {flops: number, bytes: number, unit: string}
-function trial.work(p, rows, weighted, ...)
-    local bytes = 1.0 * math.min(rows, p.n_pre) * p.n_conn
-        * (p.tensors.indices.size + (weighted and p.tensors.weight.size or 0))
+function trial.work(p, rows, ...)
+    local bytes = 1.0 * math.min(rows, p.n_pre) * p.n_conn * signature.synapse_bytes(p)
     for _, name in ipairs { ... } do
         bytes = bytes + traffic.of_tensor(p.tensors[name])
     end
-    return { flops = 2.0 * rows * p.n_conn, bytes = bytes, unit = p.dtype == "f64" and "f64" or "f32" }
+    return { flops = 2.0 * rows * p.n_conn, bytes = bytes, unit = signature.real(p) }
 end
 
 return trial

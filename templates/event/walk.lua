@@ -3,6 +3,7 @@
 -- The `parts` form teams, which take the neurons in turns of 128 bytes. Every member of a team lists the same spikes,
 -- and then takes its share of their synapses, so that few long rows still spread evenly. The order is fixed.
 local cuda = require "lib.template"
+local expr = require "lib.expr"
 local scan = require "lib.scan"
 local signature = require "event.signature"
 local trial = require "event.trial"
@@ -12,7 +13,7 @@ local walk = {}
 local TURN, MOST_LOOKS, LONGEST_LIST = 8, 8, 2048 -- vectors of spikes, the same, and neurons
 local SYNAPSES_PER_LISTING = 16 -- the least that a member should get of a row, for its trouble
 
-local function ceil_div(a, b) return (a + b - 1) // b end
+local ceil_div = expr.ceil_div --[[@as fun(a: integer, b: integer): integer]]
 
 ---@class Walk
 ---@field threads integer

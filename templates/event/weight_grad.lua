@@ -180,7 +180,7 @@ op.validate = signature.validate_indices
 
 op.cost = {
     tally = trial.firing,
-    work = function(p, fired) return trial.work(p, fired, false, "spikes", "grad_post", "grad_weight") end,
+    work = function(p, fired) return trial.work(p, fired, "spikes", "grad_post", "grad_weight") end,
 }
 
 return op

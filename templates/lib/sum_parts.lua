@@ -43,10 +43,10 @@ local KERNEL = cuda [[
 ---@field elements integer in a part
 ---@field into string a packed tensor
 ---@field matrices Int? sums of that many elements in it: 1 unless given
----@field range Text defines `first` and `count`: which parts belong to `matrix`
----@field most integer? the largest `count`, where that is known to be small
+---@field each integer? parts for every matrix, unless `range` says
+---@field range Text? defines `first` and `count`: which parts belong to `matrix`
 ---@field turned integer? a part has this many columns, and is the transpose of its sum
----@field writer string? a function of a place and a sum, which `range` defines, to do the writing
+---@field writer string? a function of a place and a sum, which `range` then defines, to do the writing
 
 ---@param plan Plan
 ---@param spec PartsSpec
@@ -55,13 +55,14 @@ return function(plan, spec)
     local width = math.min(16 // dtype.size[type], spec.elements & -spec.elements)
     local vectors = spec.elements // width
     local all = vectors * (expr.is_symbolic(matrices) and 1 or matrices) --[[@as integer]]
-    local wanted = math.max(math.min(all // ENOUGH_BLOCKS, vectors), THREADS // (spec.most or THREADS))
+    local wanted = math.max(math.min(all // ENOUGH_BLOCKS, vectors), THREADS // (spec.each or THREADS))
     local across = expr.min(expr.ceil_pow2(wanted), THREADS)
     local blocks = expr.ceil_div(vectors, across)
     local place = spec.turned and ("(element + i) %% %d * %d + (element + i) / %d"):format(
         spec.turned, spec.elements // spec.turned, spec.turned) or "matrix * elements + element + i"
     local write = spec.writer and ("%s(%s, sums[i]);"):format(spec.writer, place)
         or ("%s[%s] = %s(sums[i]);"):format(spec.into, place, plan.p.tensors[spec.into].dtype)
+    local evenly = spec.each and ("const i64 count = %d, first = matrix * count;"):format(spec.each)
     plan:kernel {
         name = spec.into .. "_finish",
         grid = blocks * matrices,
@@ -69,7 +70,7 @@ return function(plan, spec)
         shared = THREADS * width * dtype.size[type],
         body = KERNEL {
             width = width, across = across, threads = THREADS, blocks = blocks, elements = spec.elements,
-            range = spec.range, parts = spec.parts, type = type, write = write,
+            range = { evenly or {}, spec.range }, parts = spec.parts, type = type, write = write,
         },
     }
 end
