@@ -85,19 +85,22 @@ local SPILL = cuda [[
         fence_global();
         sync_block();
     };
+    auto finish_walk = [&](u32 sender) {
+        u32 turn = 0;
+        walk(spikes + i64(b) * n_pre, indices, weight, sender, list, [&](const Hits& hits) {
+            if (turn++ < room) return;
+            #pragma unroll
+            for (const Hit& hit : hits)
+                if (hit.target < n_post) atomic_add(&spill[hit.target], hit.amount);
+        });
+    };
     for (u32 task = claim(); task < slices + senders; task = claim()) {
         if (task < slices) {
             for (u32 target = task * threads + threadIdx.x; target < n_post; target += slices * threads)
                 spill[target] = 0;
         } else {
-            u32 turn = 0;
             await_tasks(slices);
-            walk(spikes + i64(b) * n_pre, indices, weight, task - slices, list, [&](const Hits& hits) {
-                if (turn++ < room) return;
-                #pragma unroll
-                for (const Hit& hit : hits)
-                    if (hit.target < n_post) atomic_add(&spill[hit.target], hit.amount);
-            });
+            if (turns[task - slices] > room) finish_walk(task - slices);
         }
         sync_block();
         if (threadIdx.x == 0) fence_global(), atomic_add(done, 1u);
