@@ -24,16 +24,20 @@ if(NOT python)
   message(FATAL_ERROR "The tests need Python 3 with NumPy. -DKILN_DEVELOP=OFF builds without them.")
 endif()
 
+# The sanitizers (as of GCC 12) guess the extent of a loaded library's thread storage from the bytes
+# before it, and now and then crash on their guess, unless they are told not to look.
+set(test_environment
+  KILN_MODE=unset: KILN_DB_LIMIT=unset: KILN_DB_PATH=unset: KILN_OP_PATH=unset:
+  ASAN_OPTIONS=path_list_append:intercept_tls_get_addr=0
+  TSAN_OPTIONS=path_list_append:intercept_tls_get_addr=0)
+
 # Every test runs in the source folder. One that needs a GPU and finds none exits with 77.
-# LeakSanitizer (as of GCC 12) guesses the extent of a loaded library's thread storage, and now and
-# then crashes on its guess, unless it is told not to look.
 function(kiln_test name)
   add_test(NAME ${name} COMMAND ${ARGN} WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
   set_tests_properties(${name} PROPERTIES
     SKIP_RETURN_CODE 77 TIMEOUT 900
     ENVIRONMENT "KILN=$<TARGET_FILE:kiln_cli>;KILN_MOCK=$<TARGET_FILE:mock>;KILN_DB=/dev/null/unused"
-    ENVIRONMENT_MODIFICATION
-    "KILN_MODE=unset:;KILN_DB_LIMIT=unset:;KILN_DB_PATH=unset:;KILN_OP_PATH=unset:;ASAN_OPTIONS=path_list_append:intercept_tls_get_addr=0")
+    ENVIRONMENT_MODIFICATION "${test_environment}")
   if(name MATCHES "cuda")
     set_tests_properties(${name} PROPERTIES RESOURCE_LOCK gpu)
   endif()
