@@ -43,6 +43,12 @@ function(kiln_test name)
   endif()
 endfunction()
 
+file(GENERATE OUTPUT fuse-cases
+     CONTENT "#!/bin/sh
+KILN='$<TARGET_FILE:kiln_cli>' exec '${python}' '${PROJECT_SOURCE_DIR}/tests/fuse_cases.py' \"$@\"
+"
+     FILE_PERMISSIONS OWNER_READ OWNER_WRITE OWNER_EXECUTE GROUP_READ GROUP_EXECUTE WORLD_READ WORLD_EXECUTE)
+
 # It answers to the driver's name once it is loaded, but no search for that name finds its file.
 add_library(mock MODULE tests/mock/driver.c tests/mock/nvrtc.c)
 target_link_libraries(mock PRIVATE kiln_internal)

@@ -69,6 +69,19 @@ static int caller(lua_State *L) {
     return 1;
 }
 
+/* host.parameters(f): the names of a function's parameters. */
+static int parameters(lua_State *L) {
+    luaL_checktype(L, 1, LUA_TFUNCTION);
+    for (int count = 0;; count++) {
+        luaL_checkstack(L, 2, NULL);
+        lua_pushvalue(L, 1);
+        const char *name = lua_getlocal(L, NULL, count + 1);
+        lua_pop(L, 1);
+        if (!name) return count;
+        lua_pushstring(L, name);
+    }
+}
+
 /* Leaves main.lua's table of verbs on the stack, starting it on first use. */
 static void push_verbs(lua_State *L) {
     if (lua_getfield(L, LUA_REGISTRYINDEX, "verbs") == LUA_TTABLE) return;
@@ -86,6 +99,8 @@ static void push_verbs(lua_State *L) {
     kiln_files_push(L, owner(L)->folders);
     lua_pushcfunction(L, caller);
     lua_setfield(L, -2, "caller");
+    lua_pushcfunction(L, parameters);
+    lua_setfield(L, -2, "parameters");
     lua_call(L, 1, 1);
     lua_pushvalue(L, -1);
     lua_setfield(L, LUA_REGISTRYINDEX, "verbs");

@@ -2,11 +2,16 @@
 local cuda = require "lib.template"
 local format = require "conv.schedule_format"
 local gather = require "conv.gather"
+local hosting = require "lib.fuse.hosting"
 local layer = require "conv.layer"
+local precision = require "lib.gemm.precision"
+local signature = require "lib.fuse.signature"
+local traffic = require "lib.traffic"
+local trial = require "lib.fuse.trial"
 
 local op = { api = 1, doc = "Sparse convolution through a neighbour map" }
 
-op.attributes, op.dims, op.tolerance = layer.attributes, layer.dims, layer.tolerance
+op.attributes, op.dims = precision.attributes("f16", hosting.epilogue, table.unpack(signature.attributes)), layer.dims
 
 op.tensors = {
     layer.gathered("input", "N, Ci"),
@@ -17,35 +22,49 @@ op.tensors = {
     { "output", shape = "M, Co", role = "out", vector = true, strided = true },
 }
 
+op.specialize = hosting.specialize(op, {
+    rows = { "M" }, columns = "Co", tensors = { "input", "weight", "neighbor", "schedule" }, bias = "bias",
+})
+
+---With an epilogue, any bias is a part of that.
+---@return Fusion?
+local function fusion_of(p) return rawget(p, "fusion") end
+
 op.space, op.plan = gather(function(p)
     return {
         name = "conv_forward", source = "input", map = "neighbor", output = "output",
         sources = "N", rows = "M", depth = "Ci", columns = "Co",
-        epilogue = p.has.bias and "value += f32(bias[column]);" or {},
+        epilogue = p.has.bias and "value += f32(bias[column]);" or {}, hook = fusion_of(p) and p.fusion.epilogue,
     }
 end)
 
-function op.reference(plan)
-    plan:loop {
-        name = "conv_forward_reference",
-        over = { "m < M", "o < Co" },
-        body = cuda [[
-            f64 sum = has_bias ? f64(bias(o)) : 0;
-            for (int v = 0; v < V; v++) {
-                const i64 n = neighbor(m, v);
-                if (n < 0 || n >= N) continue;
-                for (int i = 0; i < Ci; i++) sum += f64(weight(o, v, i)) * f64(input(n, i));
-            }
-            output(m, o) = dtype(sum);
-        ]],
+local REFERENCE = cuda [[
+    f64 sum = ${first};
+    for (int v = 0; v < V; v++) {
+        const i64 n = neighbor(m, v);
+        if (n < 0 || n >= N) continue;
+        for (int i = 0; i < Ci; i++) sum += f64(weight(o, v, i)) * f64(input(n, i));
     }
+    ${result};
+]]
+
+function op.reference(plan, p)
+    local function add_sums(holes)
+        plan:loop { name = "conv_forward_reference", over = { "m < M", "o < Co" }, body = REFERENCE(holes) }
+    end
+    if not fusion_of(p) then return add_sums { first = "has_bias ? f64(bias(o)) : 0", result = "output(m, o) = dtype(sum)" } end
+    hosting.reference(plan, p.fusion, function() add_sums { first = 0, result = "whole_sums[position] = sum" } end)
+end
+
+function op.tolerance(p, tensor)
+    return math.max(layer.tolerance(p), fusion_of(p) and trial.tolerance(p.fusion.traced.epilogue, tensor) or 0)
 end
 
 function op.sample(plan, p)
     local scale = (p.V * p.Ci) ^ -0.5
     plan:noise("input", -2, 2)
     plan:noise("weight", -3 * scale, 3 * scale)
-    plan:noise("bias", -1, 1)
+    if fusion_of(p) then trial.sample(plan, p.fusion) else plan:noise("bias", -1, 1) end
     layer.sample_map(plan, "neighbor", "N")
 end
 
@@ -55,7 +74,11 @@ op.cost = {
     cold = true,
     tally = { over = { "m < M", "v < V" }, count = "neighbor(m, v) >= 0" },
     work = function(p, links)
-        return layer.work(p, links, p.M, 1.0 * math.min(p.N, links) * p.Ci + 1.0 * p.M * p.Co)
+        local work = layer.work(p, links, p.M, 1.0 * math.min(p.N, links) * p.Ci + 1.0 * p.M * p.Co)
+        for _, declared in ipairs(fusion_of(p) and p.fusion.declared or {}) do
+            if declared.shape then work.bytes = work.bytes + traffic.of_tensor(p.tensors[declared.name]) end
+        end
+        return work
     end,
 }
 

@@ -5,6 +5,7 @@ local block = require "lib.gemm.block"
 local block_map = require "conv.block_map"
 local expr = require "lib.expr"
 local gemm_output = require "lib.gemm.output"
+local hook = require "lib.fuse.hook"
 
 ---@class Gather What plays each part in the product.
 ---@field name string of the kernel
@@ -16,6 +17,7 @@ local gemm_output = require "lib.gemm.output"
 ---@field depth string
 ---@field columns string
 ---@field epilogue Text for lib/gemm/output.lua
+---@field hook Hook? in its place
 ---@field turned boolean? `weight` is [depth, V, columns], and not [columns, V, depth]
 ---@field mirrored boolean? its taps are in reverse order
 
@@ -26,6 +28,8 @@ local gemm_output = require "lib.gemm.output"
 
 ---@type table<string, GatherEngine>
 local ENGINES = { mma = require "conv.gather_mma", wgmma = require "conv.gather_wgmma" }
+
+local HOOK_REGISTERS = 16
 
 local function only(engine) return function(c) return c.engine == engine end end
 
@@ -50,6 +54,12 @@ local function derive(p, c, g)
     if c.split_k > 16 and terms <= 16 * block.LONGEST_SUM then return nil, "so short a sum needs no such split_k" end
     local s, why = ENGINES[c.engine].derive(p, c, g)
     if not s then return nil, why end
+    why = hook.objection(g.hook, c.tile_m, c.tile_n)
+    if why then return nil, why end
+    if g.hook then
+        s.ahead = hook.ahead(g.hook, s.run, HOOK_REGISTERS)
+        s.registers = s.registers + (c.engine == "wgmma" and HOOK_REGISTERS or 0) -- mma's operands are dead by then
+    end
     s.row_bytes, s.resident = row_bytes, block.resident(p.target, s)
     s.grid = expr.ceil_div(p[g.rows], c.tile_m) * expr.ceil_div(p[g.columns], c.tile_n) * c.split_k
     return s
@@ -88,8 +98,9 @@ return function(cast)
         block_map.include(plan, p.has.schedule)
         local write, finish = gemm_output(plan, {
             name = g.name .. "_finish", output = g.output, rows = g.rows, columns = g.columns,
-            split_k = c.split_k, epilogue = g.epilogue,
+            split_k = c.split_k, epilogue = g.epilogue, hook = g.hook, run = s.run, ahead = s.ahead,
         })
+        if g.hook then write = { hook.describe(g.hook, "epilogue", c.tile_m, c.tile_n), write } end
         local holes = { c = c, s = s, g = g, write = write, map = p.has.schedule and "schedule" or g.map }
         plan:kernel {
             name = g.name,

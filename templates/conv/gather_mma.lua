@@ -1,6 +1,5 @@
 -- The gather on mma.sync, for every card and every channel count. All warps both load and multiply, and the
 -- taps lie end to end along K, so that few channels waste no tile.
-local block = require "lib.gemm.block"
 local block_map = require "conv.block_map"
 local cuda = require "lib.template"
 local expr = require "lib.expr"
@@ -98,7 +97,7 @@ return {
         local source = p.tensors[g.source]
         local row_bytes = c.tile_k * source.size
         return {
-            threads = 32 * c.warps, warp_m = warp_m, warp_n = warp_n,
+            threads = 32 * c.warps, warp_m = warp_m, warp_n = warp_n, run = math.min(16 // source.size, warp_n // 4),
             source_piece = source.align, weight_piece = g.turned and source.best_align or p.tensors.weight.align,
             shared = c.stages * (c.tile_m + c.tile_n) * row_bytes + block_map.bytes(c.tile_m, p.V, p.has.schedule) + 32,
             registers = warp.registers(layer.unit(p), warp_m, warp_n) + LOADER_REGISTERS,
@@ -106,22 +105,10 @@ return {
     end,
 
     wave = function(p, c, g, s, taps, blocks)
-        local unit = layer.unit(p)
-        local exact = unit == "f32"
-
-        -- One tile of one block keeps the arithmetic, shared memory and L2 busy for so long.
-        local rate = p.target.flops_per_cycle[unit] * (p.target.arch == 90 and not exact and 0.47 or 1)
-        local reads = c.warps * (s.warp_m + s.warp_n) * (exact and 2 or unit == "tf32" and 1.4 or 1)
-        local copies = 12 * (c.tile_m / s.source_piece + c.tile_n / s.weight_piece)
-        local busy = block.overlapped(
-            2 * c.tile_m * c.tile_n * c.tile_k / rate,
-            (reads + copies) * s.row_bytes / 128,
-            (0.45 * c.tile_m + c.tile_n) * s.row_bytes / 40
-        )
-
-        local warps = blocks * c.warps -- too few leave schedulers idle and latency bare
-        local crowded = blocks * busy * math.max(1, 4 / warps) * (1 + 0.77 / warps)
-        local tile = block.overlapped(crowded, 1000 / (c.stages - 1))
+        local tile = warp.cycles(p, c, {
+            unit = layer.unit(p), row_bytes = s.row_bytes, reads = s.warp_m + s.warp_n,
+            pieces = c.tile_m / s.source_piece + c.tile_n / s.weight_piece, rows_from_l2 = 0.45 * c.tile_m + c.tile_n,
+        }, blocks)
         return math.ceil(taps * p[g.depth] / c.tile_k) * tile + 5300 + 0.28 * blocks * c.tile_m * c.tile_n
     end,
 

@@ -100,6 +100,7 @@ return {
             threads = c.tile_m // warpgroup.ROWS * warpgroup.THREADS + 32 * c.producers,
             shared = ring_bytes + block_map.bytes(c.tile_m, p.V, p.has.schedule),
             registers = warpgroup.registers(unit, c.tile_n),
+            run = math.min(16 // source.size, c.tile_n // 4),
         }
     end,
 

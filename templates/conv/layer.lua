@@ -3,18 +3,12 @@ local cuda = require "lib.template"
 local format = require "conv.schedule_format"
 local limits = require "conv.limits"
 local mask_sort = require "conv.mask_sort"
+local precision = require "lib.gemm.precision"
 local terrain = require "conv.terrain"
 
 local layer = {}
 
----@type AttributeSpec[]
-layer.attributes = {
-    { "dtype", type = "dtype", values = { "f16", "bf16", "f32" } },
-    {
-        "tf32", type = "bool", default = false, when = function(p) return p.dtype == "f32" end,
-        doc = "round f32 operands to tf32, for the tensor cores",
-    },
-}
+layer.attributes, layer.unit, layer.tolerance = precision.attributes "f16", precision.unit, precision.tolerance
 
 ---@type DimSpec[]
 layer.dims = {
@@ -32,14 +26,6 @@ layer.dims = {
 function layer.gathered(name, shape)
     return { name, shape = shape, vector = true, strided = true, max_stride = limits.row_stride }
 end
-
----@param p Problem
----@return Unit
-function layer.unit(p) return p.tf32 and "tf32" or p.dtype end
-
----@param p Problem
----@return number
-function layer.tolerance(p) return ({ f16 = 6e-4, bf16 = 4e-3, tf32 = 1e-3, f32 = 2e-5 })[layer.unit(p)] end
 
 ---For `sample`: a map, and its schedule if the call has one.
 ---@param plan Plan

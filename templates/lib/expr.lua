@@ -107,6 +107,13 @@ function expr.variable(name, index)
     return setmetatable({ op = "variable", name = name, index = index }, Expr)
 end
 
+---An operation just as it is given, with nothing worked out.
+---@param op string
+---@param a Int
+---@param b Int
+---@return Expr
+function expr.operation(op, a, b) return setmetatable({ op = op, a, b }, Expr) end
+
 ---@param a Int
 ---@param b Int
 ---@return Int

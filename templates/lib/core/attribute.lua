@@ -13,6 +13,7 @@ local settings = require "lib.core.settings"
 ---@field max number?
 ---@field when (fun(p: Problem): boolean)? where false, it has no effect and takes its default
 ---@field ragged number? of a scalar: the value at which candidates are checked on the small sample
+---@field alias string? of a scalar: its name in kernels
 ---@field doc string?
 
 local attribute = {}

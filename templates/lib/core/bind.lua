@@ -25,6 +25,7 @@ local refuse = errors.refuse
 ---@field vector boolean? kernels gain from its alignment
 ---@field may_alias boolean? an output that may be one of the inputs
 ---@field sampled boolean? an input that tuning takes from `sample`, even if the caller has one
+---@field alias string? its name in kernels, where its own is a user's and could be anything
 ---@field doc string?
 
 ---@class Tensor
@@ -249,16 +250,21 @@ end
 ---@field any_integer boolean? the caller will convert integer tensors
 ---@field describing boolean? any size will do
 
----@param request Request
+---@class Asked A call that is not yet bound.
+---@field name string the op's
+---@field settings {name: string, text: string}[]
+---@field request Request
+
+---@param asked Asked
+---@param op Op
 ---@return Call
-return function(request)
-    request.args = request.args or {}
-    local name, list = settings.parse(request.problem)
-    local op = registry.find(name)
+local function bind(asked, op)
+    local name, list, request = asked.name, asked.settings, asked.request
     local call = {
-        name = name, op = op, values = { has = {} }, texts = {}, given = {}, unset = {},
+        name = name, op = op, values = op.settled or {}, texts = {}, given = {}, unset = {},
         attributes = {}, dims = {}, tensors = {}, sized = false,
     }
+    call.values.has = {}
     gather_args(call, request.args)
 
     -- The attributes come first, since the rest of the signature may depend on them.
@@ -291,4 +297,13 @@ return function(request)
     end
     if op.check then op.check(call.values) end
     return call
+end
+
+---@param request Request
+---@return Call
+return function(request)
+    request.args = request.args or {}
+    local name, list = settings.parse(request.problem)
+    local asked, op = { name = name, settings = list, request = request }, registry.find(name)
+    return bind(asked, op.specialize and op.specialize(asked, bind) or op)
 end

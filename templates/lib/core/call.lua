@@ -15,6 +15,7 @@ local settings = require "lib.core.settings"
 ---@field kind "internal"|"dimension"|"integer"|"real"
 ---@field value number
 ---@field symbol Expr
+---@field alias string?
 ---@field required boolean?
 ---@field min number
 ---@field max number
@@ -123,6 +124,7 @@ function faces.variables(call)
     end
     for _, spec in ipairs(call.scalars) do
         add(spec[1], spec.type == "real" and "real" or "integer", call.values[spec[1]], spec.min, spec.max)
+        list[#list].alias = spec.alias
     end
     for _, tensor in ipairs(call.tensors) do
         if tensor.present and tensor.spec.strided then stride_variables(call, tensor, add) end

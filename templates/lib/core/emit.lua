@@ -42,7 +42,7 @@ local function preamble(plan, step, names)
         local tensor = names[parameter.name] and parameter.tensor
         if tensor and step.loop then
             lines[#lines + 1] = ("const View<%s, %d> %s{%s, {%s}};"):format(parameter.type:sub(1, -2), #tensor.shape,
-                tensor.name, tensor.present and tensor.name .. "_data" or "nullptr", strides(plan.p, tensor))
+                parameter.name, tensor.present and parameter.name .. "_data" or "nullptr", strides(plan.p, tensor))
         elseif tensor and not tensor.present then
             lines[#lines + 1] = ("%s const %s = nullptr;"):format(parameter.type, tensor.name)
         end

@@ -65,7 +65,7 @@ function Plan.new(call, target, writes_inputs)
         local tensor = p.tensors[declared.name]
         local constant = tensor.role == "in" and not writes_inputs
         declare(plan, {
-            name = tensor.name, kind = "pointer", tensor = tensor, dtype = tensor.dtype,
+            name = tensor.spec.alias or tensor.name, kind = "pointer", tensor = tensor, dtype = tensor.dtype,
             type = (constant and "const " or "") .. tensor.dtype .. "*",
             slot = tensor.present and slots or nil, offset = 0,
             bytes = not tensor.spec.strided and expr.product(tensor.shape) * tensor.size or nil,
@@ -76,8 +76,8 @@ function Plan.new(call, target, writes_inputs)
         local real = variable.kind == "real"
         if variable.name ~= "align" then
             declare(plan, {
-                name = variable.name, kind = real and "real" or "integer", type = real and "f64" or "i64",
-                value = variable.symbol,
+                name = variable.alias or variable.name, kind = real and "real" or "integer",
+                type = real and "f64" or "i64", value = variable.symbol,
             })
         end
     end
@@ -218,11 +218,13 @@ function Plan:noise(name, low, high)
     local tensor = self.p.tensors[name]
     if not tensor.present then return end
     local over, indices = indices_of(tensor, #tensor.shape)
+    name = tensor.spec.alias or name
     self:loop {
         name = "sample_" .. name,
         over = over,
         body = cuda "${name}(${indices}) = ${dtype}(${low} + ${width} * uniform(${seed}, position));" {
-            name = name, indices = indices, dtype = tensor.dtype, low = low, width = high - low,
+            name = name, indices = indices, dtype = tensor.dtype == "bool" and "int" or tensor.dtype,
+            low = low, width = high - low,
             seed = self.parameters[name].slot + 1,
         },
     }

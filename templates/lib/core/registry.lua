@@ -17,6 +17,8 @@ local host = require "host"
 ---@field sample fun(plan: Plan, p: Problem)
 ---@field validate fun(plan: Plan, p: Problem)?
 ---@field cost CostSpec
+---@field specialize (fun(asked: Asked, bind: fun(asked: Asked, op: Op): Call): Op?)? the op for one call's expressions
+---@field settled table<string, any>? in such an op, values that stand whatever the problem says
 
 ---@alias Tally {over: string[], count: Text} useful work that only the data shows
 

@@ -5,6 +5,7 @@
 ---@field read fun(path: string): string? a template, or a file in a folder of ops
 ---@field list fun(): string[] the paths that could be ops
 ---@field caller fun(level: integer): string? the file of a function on the stack
+---@field parameters fun(f: function): ...: string the names of a function's parameters
 local host = ...
 
 local raw = { next = next, sort = table.sort, load = load, setmetatable = setmetatable }
@@ -110,6 +111,6 @@ function globals.require(name)
     return modules[name]
 end
 
-modules.host = { source = source, list = host.list, caller = host.caller }
+modules.host = { source = source, list = host.list, caller = host.caller, parameters = host.parameters }
 
 return globals.require "lib.core.main"

@@ -74,7 +74,8 @@ local primitives = {
                 }
             }
 
-            template <class T, bool transposed, int columns> void finish_wgmma(const sim::Product& product) {
+            template <class T, bool transposed, int columns, bool b_transposed>
+            void finish_wgmma(const sim::Product& product) {
                 const u32 lane = threadIdx.x % 32, first_row = threadIdx.x % 128 / 32 * 16 + lane / 4;
                 f32 rows[2][16], column[16];
                 for (int r = 0; r < 2; r++) {
@@ -82,7 +83,7 @@ local primitives = {
                     else for (u32 k = 0; k < 32 / sizeof(T); k++) rows[r][k] = operand<T>((T*)product.rows[r] + k);
                 }
                 for (int c = 0; c < columns / 4; c++) {
-                    read_described<T, transposed>(column, product.b, c / 2 * 8 + lane % 4 * 2 + c % 2);
+                    read_described<T, b_transposed>(column, product.b, c / 2 * 8 + lane % 4 * 2 + c % 2);
                     for (int r = 0; r < 2; r++) {
                         f64 sum = product.sums[c / 2 * 4 + 2 * r + c % 2];
                         for (u32 k = 0; k < 32 / sizeof(T); k++) sum += f64(rows[r][k]) * column[k];
@@ -91,11 +92,11 @@ local primitives = {
                 }
             }
 
-            template <class T, bool transposed, int columns>
+            template <class T, bool transposed, int columns, bool b_transposed = false>
             void plain_wgmma(f32* sums, u64 a, const u32* words, u64 b) {
                 if (sim::self->products_started == sim::max_products) sim::fault("too many wgmma in flight");
                 sim::Product& product = sim::self->products[sim::self->products_started++];
-                product = {finish_wgmma<T, transposed, columns>, sums, a, b};
+                product = {finish_wgmma<T, transposed, columns, b_transposed>, sums, a, b};
                 if (words) sim::settle_reads();  // which they are taken to come from
                 struct Lane { sim::Product* product; const u32* words; };
                 if (words) sim::collective("wgmma", Lane{&product, words}, [](Lane** lanes) {
@@ -111,18 +112,20 @@ local primitives = {
 
 local HALVES = {
     ptx = cuda [[
-        // sums += a * b'. If `transposed`, the rows of both tiles run across K.
-        template <bool transposed> __device__ __forceinline__ void ${name}(f32 (&sums)[${across}][4], u64 a, u64 b) {
+        // sums += a * b'. The rows of a tile that is `transposed` run across K.
+        template <bool transposed, bool b_transposed = transposed>
+        __device__ __forceinline__ void ${name}(f32 (&sums)[${across}][4], u64 a, u64 b) {
             asm volatile("wgmma.mma_async.sync.aligned.m64n${columns}k16.f32.${type}.${type} {"
                          ${places}
-                         "}, ${next.1}, ${next.2}, 1, 1, 1, ${next.3}, ${next.3};"
+                         "}, ${next.1}, ${next.2}, 1, 1, 1, ${next.3}, ${next.4};"
                          : ${operands}
-                         : "l"(a), "l"(b), "n"(int(transposed)));
+                         : "l"(a), "l"(b), "n"(int(transposed)), "n"(int(b_transposed)));
         }
     ]],
     plain = cuda [[
-        template <bool transposed> void ${name}(f32 (&sums)[${across}][4], u64 a, u64 b) {
-            plain_wgmma<${type}, transposed, ${columns}>(*sums, a, nullptr, b);
+        template <bool transposed, bool b_transposed = transposed>
+        void ${name}(f32 (&sums)[${across}][4], u64 a, u64 b) {
+            plain_wgmma<${type}, transposed, ${columns}, b_transposed>(*sums, a, nullptr, b);
         }
     ]],
 }

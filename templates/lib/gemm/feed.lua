@@ -69,6 +69,12 @@ local FEED = cuda [[
             if (++oldest == stages) oldest = 0;
         }
 
+        // Passes over stages that other consumers drain. This one must hold none.
+        __device__ __forceinline__ void skip(u32 count) {
+            lap ^= (stage + count) / stages % 2;
+            oldest = stage = (stage + count) % stages;
+        }
+
         __device__ __forceinline__ void advance() {
             if (++stage == stages) stage = 0, lap ^= 1;
         }

@@ -2,6 +2,8 @@
 -- with split-K, by way of the workspace and a second kernel that adds the parts in a fixed order.
 local cuda = require "lib.template"
 local expr = require "lib.expr"
+local hook = require "lib.fuse.hook"
+local kernel = require "lib.fuse.kernel"
 
 -- Past the edges the epilogue works on the last row or column. With no branch around it, the compiler
 -- can share its loads among rows.
@@ -22,8 +24,32 @@ local WRITE = cuda [[
             if (run_row < ${rows}) store_run<${partial_width}>(part, run_column, ${columns}, values);
         });
     } else {
-        sums.each_run(place_row, sums_column, [&](i64 run_row, u32 run_column, auto& values) {
-            ${finish_run}
+        ${finish_all}
+    }
+]]
+
+local FINISH_ALL = cuda [[
+    sums.each_run(place_row, sums_column, [&](i64 run_row, u32 run_column, auto& values) {
+        ${finish_run}
+    });
+]]
+
+local FINISH_AHEAD = cuda [[
+    // Takes each run through a hook of lib/fuse/hook.lua, with the loads of the next few under way.
+    template <u32 ahead, class Sums, class Place, class Fetch, class Finish>
+    __device__ __forceinline__ void finish_runs(const Sums& sums, Place place, u32 corner, Fetch fetch, Finish finish) {
+        constexpr u32 count = sizeof sums.sums / sizeof(f32) / Sums::run;
+        i64 rows[count];
+        u32 columns[count], n = 0;
+        sums.each_run(place, corner, [&](i64 row, u32 column, auto&) { rows[n] = row, columns[n++] = column; });
+        decltype(fetch(0, 0)) loaded[count];
+        #pragma unroll
+        for (n = 0; n < ahead && n < count; n++) loaded[n] = fetch(rows[n], columns[n]);
+        n = 0;
+        sums.each_run(place, corner, [&](i64 row, u32 column, auto& values) {
+            finish(row, column, loaded[n], values);
+            if (n + ahead < count) loaded[n + ahead] = fetch(rows[n + ahead], columns[n + ahead]);
+            n++;
         });
     }
 ]]
@@ -47,25 +73,42 @@ local FINISH_THREADS = 256
 
 ---@class OutputSpec
 ---@field name string of the finishing kernel
----@field output string a strided tensor of [rows, columns]
----@field rows string a dimension
+---@field rows string a dimension, or a product of some in brackets
 ---@field columns string an exact dimension
 ---@field split_k integer which the kernels get as an argument, so that one binary serves all
----@field epilogue Text changes `value`, the f32 sum at `row` and `column`
+---@field output string? a strided tensor of [rows, columns]
+---@field epilogue Text? changes `value`, the f32 sum at `row` and `column`
+---@field hook Hook? in place of those two
+---@field run integer? for a hook: the length of the sums' runs
+---@field ahead integer? and how many it loads for at once
 
----Declares `split_k` and its workspace.
+---Declares `split_k` and its workspace, and adds any kernels that a hook needs first.
 ---@param plan Plan
 ---@param spec OutputSpec
 ---@return Code write for where the kernel has defined `sums`, their first column `sums_column`, the function
 ---`place_row` from their rows to the output's, and `split`, the part of K that they cover
----@return fun() finish adds the finishing kernel to the plan
+---@return fun() finish adds the finishing kernels to the plan
 return function(plan, spec)
-    local rows, columns, tensor = plan.p[spec.rows], plan.p[spec.columns], plan.p.tensors[spec.output]
-    local holes = {
-        output = spec.output, rows = spec.rows, columns = spec.columns, epilogue = spec.epilogue,
-        width = tensor.align // tensor.size, partial_width = math.min(4, columns & -columns),
-    }
-    holes.finish_run = FINISH_RUN(holes)
+    local rows, columns = expr.parse(spec.rows, function(name) return plan.p[name] end)[1], plan.p[spec.columns]
+    local fused = spec.hook
+    local holes = { rows = spec.rows, columns = spec.columns, partial_width = math.min(4, columns & -columns) }
+    if fused then
+        plan:include(require "lib.gemm.sums")
+        plan:include(FINISH_AHEAD)
+        if fused.after[1] then kernel.hold(plan, fused.host.memory) end
+        kernel.add_all(plan, spec.name .. "_inputs", fused.before)
+        holes.finish_all = {
+            hook.code(plan, fused, spec.run), ("finish_runs<%d>(sums, place_row, sums_column, fetch, finish);"):format(spec.ahead),
+        }
+        holes.finish_run = {
+            hook.code(plan, fused, holes.partial_width), "finish(run_row, run_column, fetch(run_row, run_column), values);",
+        }
+    else
+        local tensor = plan.p.tensors[spec.output]
+        holes.output, holes.epilogue, holes.width = spec.output, spec.epilogue, tensor.align // tensor.size
+        holes.finish_run = FINISH_RUN(holes)
+        holes.finish_all = FINISH_ALL(holes)
+    end
     local split_sums = spec.split_k > 1 and rows * columns or 0
     plan:argument("split_k", spec.split_k)
     plan:buffer("partial", "f32", split_sums * spec.split_k)
@@ -76,5 +119,6 @@ return function(plan, spec)
             block = FINISH_THREADS,
             body = FINISH_KERNEL(holes),
         }
+        if fused then kernel.add_all(plan, spec.name .. "_epilogue", fused.after) end
     end
 end

@@ -2,6 +2,10 @@
 local cuda = require "lib.template"
 
 local PIPELINE = cuda [[
+    struct Unchanged {
+        __device__ __forceinline__ void operator()(u32, u32) const {}
+    };
+
     // Adds `tiles` tiles of K to `sums`. Copies run `stages` tiles ahead of the products, through a ring
     // in shared memory, and operands reach registers one step ahead.
     //
@@ -9,8 +13,10 @@ local PIPELINE = cuda [[
     // for tiles past the end, so that the loop has no branch, and must not read global memory for them.
     // By each call, all that any thread copied `stages` tiles earlier has landed.
     // `a` and `b` are what the WarpTile reads from in the first stage. On return the ring is free.
-    template <u32 stages, u32 stage_bytes, class Sums, class Fill>
-    __device__ __forceinline__ void pipeline(Sums& sums, const char* a, const char* b, u32 tiles, Fill fill) {
+    // Every thread calls `landed(offset, tile)` before a tile is read, which may change it and synchronise.
+    template <u32 stages, u32 stage_bytes, class Sums, class Fill, class Landed = Unchanged>
+    __device__ __forceinline__ void pipeline(Sums& sums, const char* a, const char* b, u32 tiles, Fill fill,
+                                             Landed landed = {}) {
         static_assert(stages >= 2 && Sums::steps % 2 == 0);
         #pragma unroll 1
         for (u32 tile = 0; tile < stages; tile++) {
@@ -19,6 +25,7 @@ local PIPELINE = cuda [[
         }
         copy_wait<stages - 1>();
         sync_block();
+        landed(0, 0);
 
         typename Sums::Operands operands[2];
         sums.read(operands[0], a, b, 0);
@@ -35,6 +42,7 @@ local PIPELINE = cuda [[
             sync_block();
             const u32 spent = stage;
             stage = stage == (stages - 1) * stage_bytes ? 0 : stage + stage_bytes;
+            landed(stage, tile + 1);
             sums.read(operands[0], a + stage, b + stage, 0);
             fill(spent, tile + stages);
             copy_commit();

@@ -20,7 +20,7 @@ local SUMS = cuda [[
         template <class Place, class Visit>
         __device__ __forceinline__ void each_run(Place place, u32 corner, Visit visit) const {
             const u32 lane = threadIdx.x % 32;
-            u32 places[2 * down];
+            decltype(place(0u)) places[2 * down];
             #pragma unroll
             for (u32 r = 0; r < 2 * down; r++) places[r] = place(lane / 4 + 8 * r);
             #pragma unroll

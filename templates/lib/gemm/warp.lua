@@ -1,4 +1,5 @@
 -- A warp's share of a matrix product, C += A * B', where both operands are tiles of lib/gemm/tile.lua.
+local block = require "lib.gemm.block"
 local cuda = require "lib.template"
 
 local ALONG_K = cuda [[
@@ -29,6 +30,26 @@ local ACROSS_K = cuda [[
         ${arithmetic}
 
         __device__ __forceinline__ void read(Operands& into, const char* a, const char* b, u32 step) const {
+            ${read}
+        }
+    };
+]]
+
+local MIXED = cuda [[
+    // For a tile of A whose rows run along K, and Panels of B. `a` points to this warp's first row, and `b` to the whole.
+    template <u32 rows, u32 columns, u32 row_bytes, class B> struct ${name} : Fragments<rows, columns, 2> {
+        static constexpr u32 down = rows / 16, across = columns / 8, steps = row_bytes / ${step_bytes};
+        u32 b_first;  // where this lane starts to read
+
+        __device__ __forceinline__ ${name}(u32 warp_column) {
+            const u32 lane = threadIdx.x % 32;
+            ${start}
+        }
+
+        ${arithmetic}
+
+        __device__ __forceinline__ void read(Operands& into, const char* a, const char* b, u32 step) const {
+            const u32 lane = threadIdx.x % 32;
             ${read}
         }
     };
@@ -75,35 +96,44 @@ local EXACT_F32 = cuda [[
     }
 ]]
 
+-- How each operand is read, by `matrices` of halves or words, or by the unit.
 local READ_ALONG = {
-    matrices = cuda [[
-        a += swizzle<row_bytes>(lane % 16, 32 * step + lane / 16 * 16);
-        b += swizzle<row_bytes>(lane / 16 * 8 + lane % 8, 32 * step + lane / 8 % 2 * 16);
-        #pragma unroll
-        for (u32 i = 0; i < down; i++) load_matrices(into.a[i], a + 16 * i * row_bytes);
-        #pragma unroll
-        for (u32 j = 0; j < across / 2; j++) load_matrices(into.b[j], b + 16 * j * row_bytes);
-    ]],
-    f32 = cuda [[
-        #pragma unroll
-        for (u32 r = 0; r < 2 * down; r++)
-            into.a[r] = load<Four>(a + 8 * r * row_bytes + swizzle<row_bytes>(lane / 4, 16 * step));
-        #pragma unroll
-        for (u32 c = 0; c < 2 * across; c++)
-            into.b[c] = load<Four>(b + c / 2 * 8 * row_bytes + swizzle<row_bytes>(lane % 4 * 2 + c % 2, 16 * step));
-    ]],
+    matrices = {
+        a = cuda [[
+            a += swizzle<row_bytes>(lane % 16, 32 * step + lane / 16 * 16);
+            #pragma unroll
+            for (u32 i = 0; i < down; i++) load_matrices(into.a[i], a + 16 * i * row_bytes);
+        ]],
+        b = cuda [[
+            b += swizzle<row_bytes>(lane / 16 * 8 + lane % 8, 32 * step + lane / 8 % 2 * 16);
+            #pragma unroll
+            for (u32 j = 0; j < across / 2; j++) load_matrices(into.b[j], b + 16 * j * row_bytes);
+        ]],
+    },
+    f32 = {
+        a = cuda [[
+            #pragma unroll
+            for (u32 r = 0; r < 2 * down; r++)
+                into.a[r] = load<Four>(a + 8 * r * row_bytes + swizzle<row_bytes>(lane / 4, 16 * step));
+        ]],
+        b = cuda [[
+            #pragma unroll
+            for (u32 c = 0; c < 2 * across; c++)
+                into.b[c] = load<Four>(b + c / 2 * 8 * row_bytes + swizzle<row_bytes>(lane % 4 * 2 + c % 2, 16 * step));
+        ]],
+    },
 }
 
 local READ_ACROSS = {
     matrices = {
         size = 2,
-        start = cuda [[
-            a_first = A::at(lane / 16 * 8 + lane % 8, 2 * warp_row + lane / 8 % 2 * 16);
-            b_first = B::at(lane % 16, 2 * warp_column + lane / 16 * 16);
-        ]],
-        read = cuda [[
+        a_start = "a_first = A::at(lane / 16 * 8 + lane % 8, 2 * warp_row + lane / 8 % 2 * 16);",
+        b_start = "b_first = B::at(lane % 16, 2 * warp_column + lane / 16 * 16);",
+        a = cuda [[
             #pragma unroll
             for (u32 i = 0; i < down; i++) load_matrices_transposed(into.a[i], a + A::move(a_first, 16 * step, 32 * i));
+        ]],
+        b = cuda [[
             #pragma unroll
             for (u32 j = 0; j < across / 2; j++)
                 load_matrices_transposed(into.b[j], b + B::move(b_first, 16 * step, 32 * j));
@@ -111,32 +141,37 @@ local READ_ACROSS = {
     },
     tf32 = {
         size = 4,
-        start = cuda [[
+        a_start = cuda [[
             // ldmatrix transposes only halves. A lane takes rows 2t and 2t + 1 for its k = t and t + 4,
             // which changes no sum and spreads the warp over all banks.
             a_first = A::at(lane % 4 * 2, 4 * (warp_row + lane / 4));
-            b_first = B::at(lane % 4 * 2, 4 * (warp_column + lane / 4));
         ]],
-        read = cuda [[
+        b_start = cuda "b_first = B::at(lane % 4 * ${lane_rows}, 4 * (warp_column + lane / 4));",
+        a = cuda [[
             #pragma unroll
             for (u32 w = 0; w < 4 * down; w++)
                 into.a[w / 4][w % 4] = load<u32>(a + A::move(a_first, 8 * step + w / 2 % 2, w / 4 * 64 + w % 2 * 32));
+        ]],
+        b = cuda [[
             #pragma unroll
             for (u32 w = 0; w < 2 * across; w++)
-                into.b[w / 4][w % 4] = load<u32>(b + B::move(b_first, 8 * step + w % 2, w / 2 * 32));
+                into.b[w / 4][w % 4] = load<u32>(b + B::move(b_first, 8 * step + w % 2 * ${word_rows}, w / 2 * 32));
         ]],
     },
     f32 = {
         size = 4,
-        start = cuda [[
-            a_first = A::at(0, 4 * (warp_row + lane / 4));
-            b_first = B::at(0, 4 * (warp_column + lane % 4 * 2));
-        ]],
-        read = cuda [[
+        a_start = "a_first = A::at(0, 4 * (warp_row + lane / 4));",
+        b_start = "b_first = B::at(0, 4 * (warp_column + lane % 4 * 2));",
+        a = cuda [[
             #pragma unroll
             for (u32 k = 0; k < 4; k++) {
                 #pragma unroll
                 for (u32 r = 0; r < 2 * down; r++) into.a[r][k] = load<f32>(a + A::move(a_first, 4 * step + k, 32 * r));
+            }
+        ]],
+        b = cuda [[
+            #pragma unroll
+            for (u32 k = 0; k < 4; k++) {
                 #pragma unroll
                 for (u32 j = 0; j < across; j++) {
                     const auto two = load<Vector<f32, 2>>(b + B::move(b_first, 4 * step + k, 32 * j));
@@ -154,7 +189,7 @@ local warp = {}
 ---Defines WarpTile, and what it needs.
 ---@param plan Plan
 ---@param unit Unit
----@param rows_run "along"|"across" how the rows of both tiles lie to K
+---@param rows_run "along"|"across"|"mixed" how the rows of both tiles lie to K; or A's along, and B's across
 ---@param name string? another, for a plan that has several
 function warp.include(plan, unit, rows_run, name)
     local holes = {
@@ -165,13 +200,43 @@ function warp.include(plan, unit, rows_run, name)
     }
     plan:include(require "lib.gemm.tile")
     plan:include(require "lib.gemm.sums")
-    if rows_run == "along" then
-        holes.read = READ_ALONG[unit] or READ_ALONG.matrices
-        return plan:include(ALONG_K(holes))
-    end
-    local reader = READ_ACROSS[unit] or READ_ACROSS.matrices
-    holes.size, holes.start, holes.read = reader.size, reader.start, reader.read
-    plan:include(ACROSS_K(holes))
+    local along, across = READ_ALONG[unit] or READ_ALONG.matrices, READ_ACROSS[unit] or READ_ACROSS.matrices
+    local order = rows_run == "mixed" and { lane_rows = 1, word_rows = 4 } or { lane_rows = 2, word_rows = 1 }
+    local b_start = type(across.b_start) == "string" and across.b_start or across.b_start(order)
+    holes.size, holes.start = across.size, { rows_run == "across" and across.a_start or {}, b_start }
+    holes.read = { (rows_run == "across" and across or along).a, rows_run == "along" and along.b or across.b(order) }
+    plan:include(({ along = ALONG_K, across = ACROSS_K, mixed = MIXED })[rows_run](holes))
+end
+
+---@class TileTraffic What one tile of K takes.
+---@field unit Unit
+---@field row_bytes integer
+---@field reads integer rows that each warp reads
+---@field pieces number copies, for each byte of a row
+---@field rows_from_l2 number
+
+---Cycles in which a multiprocessor takes some blocks through one tile each. The constants come from a fit to timings of
+---sparse convolution on an H100.
+---@param p Problem
+---@param c Config with tile_m, tile_n, tile_k, warps and stages
+---@param tile TileTraffic
+---@param blocks integer
+---@return number
+function warp.cycles(p, c, tile, blocks)
+    local exact = tile.unit == "f32"
+
+    -- One tile of one block keeps the arithmetic, shared memory and L2 busy for so long.
+    local rate = p.target.flops_per_cycle[tile.unit] * (p.target.arch == 90 and not exact and 0.47 or 1)
+    local reads = c.warps * tile.reads * (exact and 2 or tile.unit == "tf32" and 1.4 or 1)
+    local busy = block.overlapped(
+        2 * c.tile_m * c.tile_n * c.tile_k / rate,
+        (reads + 12 * tile.pieces) * tile.row_bytes / 128,
+        tile.rows_from_l2 * tile.row_bytes / 40
+    )
+
+    local warps = blocks * c.warps -- too few leave schedulers idle and latency bare
+    local crowded = blocks * busy * math.max(1, 4 / warps) * (1 + 0.77 / warps)
+    return block.overlapped(crowded, 1000 / (c.stages - 1))
 end
 
 ---The registers in which a thread holds a WarpTile and two sets of its operands.

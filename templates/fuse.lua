@@ -1,0 +1,136 @@
+-- fuse: an array expression, written in Lua, as a kernel. docs/fuse.md has the vocabulary, and lib/fuse/ the work.
+local Schedule = require "lib.fuse.stages"
+local dtype = require "lib.dtype"
+local errors = require "lib.errors"
+local expr = require "lib.expr"
+local graph = require "lib.fuse.graph"
+local kernel = require "lib.fuse.kernel"
+local reference = require "lib.fuse.reference"
+local signature = require "lib.fuse.signature"
+local tiling = require "lib.fuse.tiling"
+local traffic = require "lib.traffic"
+local trial = require "lib.fuse.trial"
+
+local op = { api = 1, doc = "An array expression as one kernel", dims = {}, tensors = {} }
+
+local USUAL_ROWS, USUAL_COLUMNS = 4096, 1024
+local FLOATS = { "f32", "f16", "bf16", "f64" }
+
+op.attributes = {
+    { "fn", type = "text", default = "copy", doc = "a Lua function of arrays and scalars, or its name" },
+    { "dtype", type = "dtype", values = FLOATS, default = "f32", doc = "of the inputs that nothing else describes" },
+    table.unpack(signature.attributes),
+}
+
+---The tensor whose leading extent is likeliest to be the batch: of the highest rank, and not stretched.
+local function leader(args)
+    local found
+    for _, arg in ipairs(args) do
+        local shape = not arg.name:find "^output%d*$" and not arg.scalar and not arg.fault and arg.shape or {}
+        local better = not found or #shape > #found.shape or #shape == #found.shape and found.shape[1] == 1
+        if shape[1] and better then found = arg end
+    end
+    return found
+end
+
+---Takes a setting out of the problem, and reads it.
+local function take(asked, spec)
+    for i, setting in ipairs(asked.settings) do
+        if setting.name == spec[1] then
+            return require("lib.core.attribute").read(asked.name, spec, table.remove(asked.settings, i).text)
+        end
+    end
+end
+
+---Whether no thread reads an element that another writes, were the output one of the inputs.
+local function works_in_place(g)
+    for _, node in ipairs(g.nodes) do
+        if node.args[1] and node.op ~= "elementwise" and node.op ~= "noise" then return false end
+    end
+    return #g.outputs == 1
+end
+
+---The stage that the config decides.
+local function heaviest(stages)
+    local found, most = nil, -1
+    for _, stage in ipairs(stages) do
+        local work = graph.volume(stage.shape) * Schedule.bytes(stage)
+        for _, extents in ipairs(stage.terms) do
+            work = work + graph.volume { table.unpack(stage.shape, 1, stage.outer) } * graph.volume(extents)
+        end
+        if work > most then found, most = stage, work end
+    end
+    return found
+end
+
+function op.specialize(asked)
+    local first = leader(asked.request.args)
+    local text = signature.setting(asked, "dtype")
+    local float = text and require("lib.core.attribute").read(asked.name, op.attributes[2], text)
+    for _, arg in ipairs(float and asked.request.args or {}) do
+        if arg.dtype and not arg.scalar and not arg.name:find "^output%d*$" and dtype.is_float(arg.dtype) and arg.dtype ~= float then
+            errors.refuse("%s: %s is %s but dtype is %s", asked.name, arg.name, arg.dtype, float)
+        end
+    end
+    local rows = take(asked, { "B", type = "int", min = 0 })
+    local function leads(declared, axis) return axis == 1 and declared.shape[1] == first.shape[1] and "B" or nil end
+    local fusion = signature.trace(asked, {
+        expressions = { (signature.expression(asked, "fn", "copy")) },
+        sizes = { B = rows or first and first.shape[1] or USUAL_ROWS },
+        float = float or "f32",
+        usual = function() return { "B", USUAL_COLUMNS } end,
+        guesses = {
+            function(declared, axis) return #declared.shape == #first.shape and leads(declared, axis) or nil end,
+            leads,
+            function(declared, axis) return declared.name == first.name and leads(declared, axis) or nil end,
+        },
+        taken = {},
+    })
+
+    local traced, dims = fusion.traced.fn, {}
+    fusion.outputs = signature.outputs(traced)
+    if works_in_place(traced.graph) then fusion.outputs[1].in_place = true end
+    fusion.stages = signature.insist(asked, "fn", function()
+        return Schedule.new("fuse", traced.real):all(traced.graph, fusion.outputs)
+    end)
+    fusion.heaviest = heaviest(fusion.stages)
+    for _, declared in ipairs(fusion.declared) do
+        for _, extent in ipairs(declared.shape or {}) do
+            if expr.is_symbolic(extent) then dims[1] = { "B", dynamic = true, default = USUAL_ROWS } end
+        end
+    end
+    if dims[1] and rows then table.insert(asked.settings, { name = "B", text = tostring(rows) }) end
+    return signature.extend(asked, op, fusion, { dims = dims, tensors = {}, values = { dtype = "f32" } })
+end
+
+local function derive(p, c) return tiling.derive(p.fusion.heaviest, p.target, c) end
+
+op.space = {
+    version = 1,
+    knobs = tiling.knobs(function(p) return p.fusion.heaviest end),
+    legal = function(p, c)
+        local t, why = derive(p, c)
+        return t ~= nil, why
+    end,
+    estimate = function(p, c) return tiling.estimate(p.fusion.heaviest, p, assert(derive(p, c))) end,
+}
+
+function op.plan(plan, p, c) kernel.add_all(plan, "fuse", p.fusion.stages, { [p.fusion.heaviest] = derive(p, c) }) end
+
+function op.reference(plan, p)
+    reference.add(plan, "fuse", p.fusion.traced.fn.graph, p.fusion.outputs, p.fusion.traced.fn.real)
+end
+
+function op.tolerance(p, tensor) return trial.tolerance(p.fusion.traced.fn, tensor) end
+
+function op.sample(plan, p) trial.sample(plan, p.fusion) end
+
+op.cost = {
+    cold = true,
+    work = function(p)
+        local traced = p.fusion.traced.fn
+        return { flops = trial.flops(traced, p), bytes = traffic.of_tensors(p), unit = traced.real }
+    end,
+}
+
+return op

@@ -1,0 +1,87 @@
+-- Functions of real numbers that C lacks. Each takes f32 or f64.
+local cuda = require "lib.template"
+
+---@type Primitive[]
+return {
+    {
+        names = "rounded_product",
+        ptx = cuda [[
+            // A product that is never fused into a sum.
+            __device__ __forceinline__ f32 rounded_product(f32 a, f32 b) { return __fmul_rn(a, b); }
+            __device__ __forceinline__ f64 rounded_product(f64 a, f64 b) { return __dmul_rn(a, b); }
+        ]],
+        plain = cuda [[ template <class T> T rounded_product(T a, T b) { return a * b; } ]],
+    },
+    {
+        names = "max_or_nan min_or_nan",
+        both = cuda [[
+            template <class T> __device__ __forceinline__ T max_or_nan(T a, T b) { return a > b || a != a ? a : b; }
+            template <class T> __device__ __forceinline__ T min_or_nan(T a, T b) { return a < b || a != a ? a : b; }
+        ]],
+    },
+    {
+        names = "inverse_sqrt",
+        ptx = cuda [[ template <class T> __device__ __forceinline__ T inverse_sqrt(T x) { return rsqrt(x); } ]],
+        plain = cuda [[ template <class T> T inverse_sqrt(T x) { return 1 / sqrt(x); } ]],
+    },
+    {
+        names = "quick_exp2 quick_inverse",
+        ptx = cuda [[
+            // One instruction each, within two last places. Subnormal numbers count as zero.
+            __device__ __forceinline__ f32 quick_exp2(f32 x) {
+                asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+                return x;
+            }
+            __device__ __forceinline__ f32 quick_inverse(f32 x) {
+                asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+                return x;
+            }
+        ]],
+        plain = cuda [[
+            inline f32 quick_exp2(f32 x) { return exp2f(x); }
+            inline f32 quick_inverse(f32 x) { return 1 / x; }
+        ]],
+    },
+    {
+        names = "logistic",
+        both = cuda [[
+            __device__ __forceinline__ f32 logistic(f32 x) { return quick_inverse(1 + quick_exp2(-1.44269504f * x)); }
+            __device__ __forceinline__ f64 logistic(f64 x) { return 1 / (1 + exp(-x)); }
+        ]],
+    },
+    {
+        names = "normal_cdf",
+        both = cuda [[
+            // The lower tail's logarithm is a polynomial, fitted up to 6 deviations. It keeps falling beyond them.
+            // The error is below 5e-7, and within them also below 3e-5 of the value.
+            __device__ __forceinline__ f32 normal_cdf(f32 x) {
+                constexpr f32 terms[] = {3.80074039e-06f, 1.09084713e-05f, -0.000697071082f, 0.00792471599f,
+                                         -0.0531888381f,  -0.458951771f,   -1.15113616f,     -1};
+                f32 logarithm = -2.51192745e-07f;
+                #pragma unroll
+                for (int i = 0; i < 8; i++) logarithm = fmaf(logarithm, fabsf(x), terms[i]);
+                const f32 tail = quick_exp2(logarithm);
+                return x > 0 ? 1 - tail : tail;
+            }
+            __device__ __forceinline__ f64 normal_cdf(f64 x) { return erfc(-0.70710678118654752 * x) / 2; }
+        ]],
+    },
+    {
+        names = "saturated",
+        both = cuda [[
+            // Rounds towards zero, to the nearest integer that the type has. NaN is 0.
+            template <class Integer, class T> __device__ __forceinline__ Integer saturated(T x) {
+                constexpr bool has_sign = Integer(-1) < 0;
+                constexpr Integer most = ~0ull >> (64 - 8 * sizeof(Integer) + has_sign), least = has_sign ? ~most : 0;
+                return x >= T(most) ? most : x <= T(least) ? least : x == x ? Integer(x) : 0;
+            }
+        ]],
+    },
+    {
+        names = "wrapped_mod",
+        both = cuda [[
+            // As floor_mod, for integers so large that its product would overflow.
+            __device__ constexpr i64 wrapped_mod(i64 a, i64 b) { return a % b + (a % b && (a < 0) != (b < 0) ? b : 0); }
+        ]],
+    },
+}

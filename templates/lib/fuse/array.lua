@@ -1,0 +1,91 @@
+-- Arrays as an expression sees them: nodes behind operators and methods, whose shapes know when they are looked at.
+local errors = require "lib.errors"
+local graph = require "lib.fuse.graph"
+
+local array = {}
+
+---The vocabulary, which lib/fuse.lua fills.
+---@type table<string, function>
+array.functions = {}
+
+local Array, Shape = {}, {}
+
+local function map(value, change)
+    if type(value) ~= "table" or getmetatable(value) then return value end
+    local changed = {}
+    for key, item in pairs(value) do
+        changed[key] = change(item)
+    end
+    return changed
+end
+
+---@param node Node
+---@return table
+function array.wrap(node) return setmetatable({ node = node }, Array) end
+
+---Turns arrays into nodes and shapes into lists, in a value and in its lists.
+---@param value any
+---@return any
+function array.unwrap(value)
+    local kind = getmetatable(value)
+    return kind == Array and value.node or kind == Shape and value.extents or map(value, array.unwrap)
+end
+
+---Makes a function of nodes into one of arrays.
+---@param label string its name in messages
+---@param of_nodes function
+---@return function
+function array.lift(label, of_nodes)
+    return function(...)
+        local g, args = graph.current(), table.pack(...)
+        local outer = g.label
+        g.label = label
+        for i = 1, args.n do
+            args[i] = array.unwrap(args[i])
+        end
+        local results = { of_nodes(table.unpack(args, 1, args.n)) }
+        g.label = outer
+        return table.unpack(map(results, array.wrap))
+    end
+end
+
+---A function of the vocabulary, or an error that suggests one.
+---@param name any
+---@param others string[]? further names that the expression might have meant
+---@return function
+function array.find(name, others)
+    local g, names = graph.current(), others or {}
+    g.place = graph.place() or g.place
+    if array.functions[name] then return array.functions[name] end
+    for known in pairs(array.functions) do
+        names[#names + 1] = known
+    end
+    return errors.unknown(g.place and g.place:sub(1, -2), "name", tostring(name), names) --[[@as function]]
+end
+
+function Array.__index(self, name)
+    if name == "shape" then return setmetatable({ extents = self.node.shape }, Shape) end
+    if name == "dtype" then return self.node.dtype end
+    return type(name) == "string" and array.find(name) or graph.fail "an array cannot be indexed; use slice"
+end
+
+for event, name in pairs { add = "add", sub = "sub", mul = "mul", div = "div", pow = "pow", idiv = "floor_div", mod = "mod" } do
+    Array["__" .. event] = function(a, b) return array.functions[name](a, b) end
+end
+
+function Array.__unm(a) return array.functions.neg(a) end
+
+function Array.__lt() graph.fail "Lua cannot compare arrays; use lt, le, gt, ge, eq or ne, and select" end
+Array.__le, Array.__eq = Array.__lt, Array.__lt
+
+function Array.__tostring(self) return self.node.dtype .. graph.text(self.node.shape) end
+
+-- A whole shape may be passed on with its dynamic extents. To read one is to depend on it.
+function Shape.__index(self, i)
+    local extent = math.type(i) == "integer" and self.extents[i < 0 and #self.extents + 1 + i or i]
+    return extent and graph.fixed(extent) or nil
+end
+
+function Shape.__len(self) return #self.extents end
+
+return array

@@ -1,0 +1,164 @@
+-- The graph of an array expression. Equal nodes are one node, and a node comes after its operands.
+local errors = require "lib.errors"
+local expr = require "lib.expr"
+
+---@class Node
+---@field id integer
+---@field op string which names its entry in lib/fuse/rules.lua
+---@field label string what the user called, for messages
+---@field args Node[]
+---@field shape Int[] where an extent is a number, or a dynamic dimension itself
+---@field dtype string that it would be stored in; it is computed in f32, f64 or i64
+---@field weak boolean? a number or a scalar, which takes on the dtype of the array that it meets
+---@field expansion Node? the same values by simpler operations, for a node that has rules of its own
+---@field name string? of an input or a scalar
+---@field [string] any the operation's attributes
+
+---@class Store A swap's effect.
+---@field ref Node an input
+---@field value Node of the ref's rank
+---@field starts Node[]
+
+---@class Graph
+---@field nodes Node[]
+---@field known table<string, Node>
+---@field outputs Node[]
+---@field stores Store[] in order
+---@field contents table<Node, Node> of each ref, after the stores so far
+---@field label string? the function of the vocabulary that is running
+---@field place string? where the expression last named one
+---@field wants_integer Node? a real value that stood where an integer must
+---@field digest integer a hash of its nodes
+
+local graph = { MAX_NODES = 1024, MAX_RANK = 8 }
+
+---@type Graph?
+local tracing
+
+---Calls `build`, and gathers the nodes that it makes.
+---@param build fun(g: Graph)
+---@return Graph g which is incomplete after an error
+---@return any fault nil if there was none
+function graph.trace(build)
+    local g, outer = { nodes = {}, known = {}, outputs = {}, stores = {}, contents = {}, digest = 0 }, tracing
+    tracing = g
+    local succeeded, fault = pcall(build, g)
+    tracing = outer
+    if fault == "not enough memory" then error(fault, 0) end
+    return g, not succeeded and (fault or "an error with no message") or nil
+end
+
+---@return Graph
+function graph.current() return tracing or error("arrays exist only while an expression is traced", 0) end
+
+---The innermost line on the stack that is not the library's, as "fn:1:".
+---@return string?
+function graph.place()
+    for level = 3, 24 do
+        local _, place = pcall(error, "", level)
+        if place ~= "" and not place:find "^lib/" then return place:sub(1, -2) end
+    end
+end
+
+---Refuses the expression, naming the line and the function.
+---@param format string
+function graph.fail(format, ...)
+    local g = graph.current()
+    local place = graph.place() or g.place -- a tail call leaves no trace on the stack
+    errors.refuse("%s%s%s", place and place .. " " or "", g.label and g.label .. ": " or "", format:format(...))
+end
+
+---@param list any[]
+---@return string
+function graph.text(list)
+    local parts = {}
+    for i, item in ipairs(list) do
+        parts[i] = type(item) == "table" and not getmetatable(item) and graph.text(item) or tostring(item)
+    end
+    return "[" .. table.concat(parts, ",") .. "]"
+end
+
+---An extent, for an operation that does more than carry it along.
+---@param extent Int
+---@return integer
+function graph.fixed(extent)
+    if expr.is_symbolic(extent) then graph.fail("%s must be a number here", tostring(extent)) end
+    return extent --[[@as integer]]
+end
+
+---The elements of a shape, with a typical size for each dynamic dimension.
+---@param shape Int[]
+---@return number
+function graph.volume(shape)
+    local volume = 1.0
+    for _, extent in ipairs(shape) do
+        volume = volume * (expr.is_symbolic(extent) and 1024 or extent) --[[@as number]]
+    end
+    return volume
+end
+
+---Adds text to the graph's hash: FNV-1a.
+---@param g Graph
+---@param text string
+function graph.absorb(g, text)
+    for i = 1, #text do
+        g.digest = (g.digest ~ text:byte(i)) * 0x100000001b3
+    end
+end
+
+---@param node table a Node but for its id and label
+---@param ... any whichever of its attributes tell it from other nodes
+---@return Node
+function graph.add(node, ...)
+    local g, ids = graph.current(), {}
+    for i, arg in ipairs(node.args) do
+        ids[i] = g.nodes[arg.id] == arg and arg.id or graph.fail "an array is left over from another call"
+    end
+    local key = graph.text { node.op, node.dtype, node.shape, ids, ... }
+    if g.known[key] then return g.known[key] end
+    if #g.nodes == graph.MAX_NODES then graph.fail("an expression may have %d operations", graph.MAX_NODES) end
+    if #node.shape > graph.MAX_RANK then graph.fail("an array may have %d dimensions", graph.MAX_RANK) end
+    if graph.volume(node.shape) >= 2.0 ^ 58 then graph.fail("%s is too large a shape", graph.text(node.shape)) end
+    if #node.shape > 1 then graph.fixed(node.shape[#node.shape]) end
+    node.id, node.label = #g.nodes + 1, g.label or node.op
+    g.nodes[node.id], g.known[key] = node, node
+    graph.absorb(g, key)
+    return node
+end
+
+---@param name string
+---@param dtype string
+---@param shape Int[]
+---@return Node
+function graph.input(name, dtype, shape)
+    return graph.add({ op = "input", args = {}, name = name, dtype = dtype, shape = shape }, name)
+end
+
+---@param name string
+---@param integer boolean
+---@return Node
+function graph.scalar(name, integer)
+    local dtype = integer and "i32" or "f32"
+    return graph.add({ op = "scalar", args = {}, name = name, dtype = dtype, shape = {}, weak = true }, name)
+end
+
+---The nodes that some roots depend on, by id.
+---@param roots Node[]
+---@param through_expansions boolean?
+---@return table<integer, Node>
+function graph.ancestors(roots, through_expansions)
+    local found = {}
+    local function visit(node)
+        if found[node.id] then return end
+        found[node.id] = node
+        for _, arg in ipairs(through_expansions and node.expansion and { node.expansion } or node.args) do
+            visit(arg)
+        end
+    end
+    for _, root in ipairs(roots) do
+        visit(root)
+    end
+    return found
+end
+
+return graph

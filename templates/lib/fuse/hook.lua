@@ -1,0 +1,179 @@
+-- A prologue or an epilogue as code inside its host's kernel, which hands it runs of values along a row.
+local Index = require "lib.fuse.index"
+local access = require "lib.fuse.access"
+local arithmetic = require "lib.fuse.arithmetic"
+local cuda = require "lib.template"
+local dtype = require "lib.dtype"
+local expr = require "lib.expr"
+local graph = require "lib.fuse.graph"
+local kernel = require "lib.fuse.kernel"
+local propagate = require "lib.fuse.propagate"
+local tile = require "lib.fuse.tile"
+local tiling = require "lib.fuse.tiling"
+local value = require "lib.fuse.value"
+
+---@class Hook
+---@field stage Stage whose frame is the host's value
+---@field host Node
+---@field places Placed[]? where each of the host's elements ends up; without them it is changed in place
+---@field before Stage[] which its host's kernel needs
+---@field after Stage[] which need its host's kernel
+
+local hook = {}
+
+local CODE = cuda [[
+    ${top}
+    struct Loaded {
+        ${members}
+    };
+    auto fetch = [&](i64 row, u32 column) {
+        const int run = column / ${width};
+        Loaded loaded;
+        ${loads}
+        return loaded;
+    };
+    auto finish = [&](i64 row, u32 column, const Loaded& loaded, f32 (&values)[${width}]) {
+        const int run = column / ${width};
+        ${body}
+    };
+]]
+
+local OVERHANG = 256 -- columns by which a host's tile may pass the edge
+
+---Whether a load is of a matrix, which comes from far away, and not of a vector that all rows or columns share.
+local function is_far(ix, point, row, column)
+    local by_row, by_column = false, false
+    for _, span in ipairs(point) do
+        for name in pairs(ix:form(span.first).uses) do
+            by_row, by_column = by_row or name:find(row) ~= nil, by_column or name:find(column) ~= nil
+        end
+    end
+    return by_row and by_column
+end
+
+---The registers in which `fetch` leaves a run.
+---@param h Hook
+---@param width integer
+---@return integer
+function hook.words(h, width)
+    local stage, bytes = h.stage, 0
+    for _, read in ipairs(stage.reads) do
+        local far = read.node ~= h.host and is_far(stage.ix, read.point, "c" .. #stage.shape - 1, "c" .. #stage.shape)
+        bytes = bytes + (far and math.max(4, width * dtype.size[stage.memory[read.node].dtype]) or 0)
+    end
+    return bytes // 4
+end
+
+---How many runs to fetch ahead, with so many registers to spare.
+---@param h Hook
+---@param width integer
+---@param registers integer
+---@return integer
+function hook.ahead(h, width, registers) return math.max(1, math.min(registers // math.max(hook.words(h, width), 1), 8)) end
+
+---The nodes that depend on the host's value.
+local function descendants(h)
+    local roots, found = {}, { [h.host] = true }
+    for i, target in ipairs(h.stage.targets) do
+        roots[i] = target.node
+    end
+    for _, node in pairs(graph.ancestors(roots, true)) do
+        for _, arg in ipairs(node.expansion and { node.expansion } or node.args) do
+            found[node] = found[node] or found[arg]
+        end
+    end
+    return found
+end
+
+---Defines two functions of a run's place, where the rows of a batch are counted through. `fetch` starts its loads, and
+---`finish` stores its results, or else leaves them in `values`, with zeros past the last column.
+---@param plan Plan
+---@param h Hook
+---@param width integer
+---@return Code
+function hook.code(plan, h, width)
+    local shape, j = h.stage.shape, nil
+    local top = value.begin(plan, h.stage, function(_, node) return node == h.host and ("values[%s]"):format(j) or nil end)
+    local ix, columns = top.site.ix, shape[#shape]
+    local row, run = ix:variable("row", 0, 2.0 ^ 48), ix:counter("run", (columns + OVERHANG) // width)
+    top.site.pinned, j = descendants(h), ix:counter("j", width)
+    local runs = access.runs(top, { row, run }, j, width, "loaded.%s")
+    runs.early = function(point) return is_far(ix, point, "^row$", "^run$") end
+
+    local rows = { table.unpack(shape, 1, #shape - 1) }
+    local frame, coordinates = tile.unravel(ix, row, rows), {}
+    frame[#shape] = ix(run * width + j)
+    for d, coordinate in ipairs(frame) do
+        coordinates["c" .. d] = coordinate
+    end
+    local bounds = { { index = frame[#shape], limit = columns }, { index = row, limit = expr.product(rows) } }
+    for i, target in ipairs(h.stage.targets) do
+        local point = {}
+        for d, span in ipairs(h.places and h.places[i].tile or h.stage.point) do
+            point[d] = { first = ix(expr.substitute(span.first, coordinates)), count = 1 }
+        end
+        if h.places then
+            value.store(runs, target, point, bounds)
+        else
+            local result = arithmetic.convert(value.at(runs.element, target.node, point), target.node, "real")
+            runs.element:add(("values[%s] = %s ? %s : 0;"):format(j, runs.element:within { bounds[1] }, result))
+        end
+    end
+    local members = {}
+    for i, loaded in ipairs(runs.declared) do
+        members[i] = ("%s %s;"):format(loaded.type, loaded.name)
+    end
+    return CODE { top = top.lines, members = members, loads = runs.loads.lines, body = access.body(runs), width = width }
+end
+
+---What a tile of the host's value becomes, and the tiles that it needs for that.
+---@param ix Index
+---@param h Hook
+---@param rows integer of the tile
+---@param columns integer
+---@return {spans: Tile, made: Placed[], needs: Placed[]}?
+---@return TileRefusal?
+function hook.tiles(ix, h, rows, columns)
+    local shape, t = h.stage.shape, { counts = {}, blocks = {} }
+    for d, extent in ipairs(shape) do
+        t.counts[d] = d == #shape and columns or d == #shape - 1 and rows or 1
+        t.blocks[d] = expr.ceil_div(extent, t.counts[d])
+    end
+    local spans, nodes = tiling.tile(ix, t), {}
+    for i, target in ipairs(h.stage.targets) do
+        nodes[i] = target.node
+    end
+    local made, needs, refusal = { { node = nodes[1], tile = spans } }, nil, nil
+    if h.places then made, refusal = propagate.push(ix, { { node = h.host, tile = spans } }, nodes) end
+    if made then needs, refusal = propagate.pull(ix, made, { relaxed = true, leaves = h.stage.memory }) end
+    return needs and { spans = spans, made = made, needs = needs }, refusal
+end
+
+---Why a user's rule refuses a host's tile, if one does. Kiln's own rules need not, as the code goes by elements.
+---@param h Hook?
+---@param rows integer
+---@param columns integer
+---@return string?
+function hook.objection(h, rows, columns)
+    if not (h and h.stage.custom) then return nil end
+    local _, refusal = hook.tiles(Index.new(), h, rows, columns)
+    return refusal and refusal.text
+end
+
+---Comments that give the tile that each input needs.
+---@param h Hook
+---@param name string
+---@param rows integer
+---@param columns integer
+---@return Text
+function hook.describe(h, name, rows, columns)
+    local ix = Index.new()
+    local found, refusal = hook.tiles(ix, h, rows, columns)
+    local lines = { found and ("// The %s takes the tile %s."):format(name, tile.text(ix, found.spans)) or {} }
+    for i, made in ipairs(found and h.places and found.made or {}) do
+        lines[#lines + 1] = ("//   %s gets %s"):format(h.stage.targets[i].memory.symbol, tile.text(ix, made.tile))
+    end
+    return { lines, kernel.describe(ix, h.stage, found and found.needs, refusal) }
+end
+
+return hook

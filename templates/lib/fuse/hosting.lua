@@ -1,0 +1,211 @@
+-- Gives a matrix product its `prologue` and `epilogue`, and decides whether each can run inside its kernel.
+local Schedule = require "lib.fuse.stages"
+local errors = require "lib.errors"
+local graph = require "lib.fuse.graph"
+local kernel = require "lib.fuse.kernel"
+local propagate = require "lib.fuse.propagate"
+local reference = require "lib.fuse.reference"
+local settings = require "lib.core.settings"
+local signature = require "lib.fuse.signature"
+local tile = require "lib.fuse.tile"
+
+---@class Fusion
+---@field epilogue Hook?
+---@field prologue Hook? if it can work on the operand's tiles
+---@field prologue_pass Stage[]? that write all of the operand to the workspace instead
+
+---@class HostSpec
+---@field rows string[] the dynamic dimensions of its result, of which all but the last are optional
+---@field columns string
+---@field tensors string[] its own inputs, but for the bias
+---@field operand string? the tensor that a prologue applies to
+---@field depth string? its columns
+---@field bias string? an optional tensor that is added before the epilogue, unless that names it
+---@field always boolean? it has an epilogue even where the problem gives none
+
+local hosting = { SUMS = "whole_sums", OPERAND = "new_operand" }
+
+---@type AttributeSpec
+hosting.epilogue = { "epilogue", type = "text", default = "", doc = "a Lua function of the sums, or its name" }
+
+local function filter(list, wanted)
+    local kept = {}
+    for _, item in ipairs(list) do
+        kept[#kept + 1] = wanted(item) and item or nil
+    end
+    return kept
+end
+
+local function reads_in_place(stage, host)
+    local own = tile.key(stage.ix, stage.point, host.shape)
+    for _, read in ipairs(stage.reads) do
+        if read.node == host and tile.key(stage.ix, read.point, host.shape) ~= own then return false end
+    end
+    return true
+end
+
+---Whether pushing takes the elements of the frame to as many different places, all within the array.
+local function is_one_to_one(ix, frame, point, placed)
+    local own = {}
+    for d, span in ipairs(point) do
+        own[span.first] = frame[d]
+    end
+    for d, span in ipairs(placed.tile) do
+        local extent = placed.node.shape[d]
+        local within = own[span.first] == extent or ix:at_most(0, span.first) and ix:at_most(span.first + 1, extent)
+        if span.count ~= 1 or not within then return false end
+    end
+    return graph.volume(placed.node.shape) == graph.volume(frame)
+end
+
+---An epilogue runs on the sums in registers if each of them completes one element of every output, and needs no other.
+local function inline_epilogue(traced, outputs)
+    local schedule, host, places = Schedule.new("epilogue", traced.real), traced.host, nil
+    local function place(ix, point)
+        places = propagate.push(ix, { { node = host, tile = point } }, traced.graph.outputs)
+        for _, placed in ipairs(places or {}) do
+            if not is_one_to_one(ix, host.shape, point, placed) then places = nil end
+        end
+        return places or {}
+    end
+    local stage = schedule:stage { shape = host.shape, targets = outputs, hosted = true, place = place }
+    local before = schedule:earlier()
+    for _, earlier in ipairs(before) do
+        if earlier.memory[host] then return nil end
+    end
+    return places and reads_in_place(stage, host) and { stage = stage, host = host, places = places, before = before, after = {} }
+end
+
+---Any other has the sums stored in f32, and follows as kernels of its own.
+local function separate_epilogue(traced, outputs)
+    local schedule, host = Schedule.new("epilogue", traced.real), traced.host
+    local stage = schedule:stage { shape = host.shape, targets = { { node = host, memory = host.memory } } }
+    local after = schedule:all(traced.graph, outputs)
+    return { stage = stage, host = host, places = { { node = host, tile = stage.point } }, before = {}, after = after }
+end
+
+local function settle_prologue(name, fusion, float)
+    local traced = fusion.traced.prologue
+    local host, results = traced.host, traced.graph.outputs
+    if results[2] or graph.text(results[1].shape) ~= graph.text(host.shape) then
+        errors.refuse("%s: prologue must return one array of the shape of %s, %s", name, host.name, graph.text(host.shape))
+    end
+    local targets = { { node = results[1], memory = { symbol = hosting.OPERAND, dtype = float, shape = host.shape } } }
+    local schedule = Schedule.new("prologue", traced.real)
+    local stage = schedule:stage { shape = host.shape, targets = targets, hosted = true }
+    fusion.prologue = reads_in_place(stage, host) and { stage = stage, host = host, before = schedule:earlier() } or nil
+    fusion.prologue_pass, traced.outputs = Schedule.new("prologue", traced.real):all(traced.graph, targets), targets
+end
+
+---Binds the op as if it had no expressions, for its sizes and its dtype.
+local function bind_alone(asked, bind, op, tensors, spec, foreign)
+    local names, request = spec.tensors, {}
+    for field, item in pairs(asked.request) do
+        request[field] = item
+    end
+    request.args = filter(request.args, function(arg) return settings.resolve(arg.name, names) == arg.name end)
+    local own = filter(asked.settings, function(setting) return not foreign[setting.name] end)
+    return bind({ name = asked.name, settings = own, request = request }, setmetatable({ tensors = tensors }, { __index = op }))
+end
+
+---@param op Op whose `dims` are a list
+---@param spec HostSpec
+---@return fun(asked: Asked, bind: fun(asked: Asked, op: Op): Call): Op?
+function hosting.specialize(op, spec)
+    return function(asked, bind)
+        local prologue = spec.operand and signature.expression(asked, "prologue")
+        local epilogue = signature.expression(asked, "epilogue", spec.always and "copy" or nil)
+        if not epilogue then return nil end
+        local expressions, taken, foreign = prologue and { prologue, epilogue } or { epilogue }, {}, {}
+        for _, name in ipairs(settings.names(op.attributes, settings.names(op.dims --[[@as table]]))) do
+            taken[name] = true
+        end
+        for name in (signature.setting(asked, "inputs") or ""):gmatch "([%w_]+)%s*[:%[]" do
+            foreign[name] = not taken[name]
+        end
+        local described = foreign[spec.bias]
+        for _, expression in ipairs(expressions) do
+            for i = 2, #expression.parameters do
+                foreign[expression.parameters[i]] = not taken[expression.parameters[i]]
+            end
+        end
+
+        local function tensors_for(values)
+            local all = type(op.tensors) == "function" and op.tensors(values) or op.tensors
+            return filter(all, function(tensor) return tensor[1] ~= "output" end)
+        end
+        local call = bind_alone(asked, bind, op, tensors_for, spec, foreign)
+        local p, rows, sizes = call.values, {}, {}
+        local tensors = filter(tensors_for(p), function(tensor) return tensor[1] ~= spec.bias end)
+        for _, tensor in ipairs(tensors) do
+            taken[tensor[1]] = true
+        end
+        for _, dim in ipairs(call.dims) do
+            if settings.resolve(dim[1], spec.rows) == dim[1] and not dim.absent then
+                rows[#rows + 1], sizes[dim[1]] = dim[1], p[dim[1]]
+            end
+        end
+        local function shape_with(columns) return table.move({ p[columns] }, 1, 1, #rows + 1, { table.unpack(rows) }) end
+        epilogue.host = { symbol = hosting.SUMS, dtype = "f32", shape = shape_with(spec.columns) }
+        if prologue then
+            prologue.host = { symbol = spec.operand, tensor = spec.operand, dtype = p.dtype, shape = shape_with(spec.depth), strided = true }
+        end
+        local has_bias = described or p.has[spec.bias] or filter(asked.request.args, function(arg) return arg.name == spec.bias end)[1]
+        if spec.bias and has_bias and settings.resolve(spec.bias, { table.unpack(epilogue.parameters, 2) }) ~= spec.bias then
+            epilogue.addend = spec.bias
+        end
+
+        local function lined_up(declared, axis)
+            local dim = rows[#rows + 1 - (#declared.shape - axis)]
+            return axis < #declared.shape and sizes[dim] == declared.shape[axis] and dim or nil
+        end
+        local function leading(declared, axis)
+            return lined_up(declared, axis) or axis == 1 and declared.shape[1] == sizes[rows[#rows]] and rows[#rows] or nil
+        end
+        local fusion = signature.trace(asked, {
+            expressions = expressions, sizes = sizes, float = p.dtype, taken = taken,
+            usual = function(name, expression)
+                local shape = expression.host.shape
+                return name == "bias" and { shape[#shape] } or shape
+            end,
+            guesses = { lined_up, leading, function() return nil end },
+        })
+
+        local traced = fusion.traced.epilogue
+        fusion.outputs = signature.outputs(traced, p.dtype, true)
+        for attribute, each in pairs(fusion.traced) do
+            if each.graph.stores[1] then errors.refuse("%s: %s cannot swap; only fuse can", asked.name, attribute) end
+        end
+        fusion.epilogue = signature.insist(asked, "epilogue", function()
+            return inline_epilogue(traced, fusion.outputs) or separate_epilogue(traced, fusion.outputs)
+        end)
+        if prologue then
+            signature.insist(asked, "prologue", function() return settle_prologue(asked.name, fusion, p.dtype) or true end)
+        end
+
+        local dims = {}
+        for i, dim in ipairs(op.dims --[[@as table]]) do
+            dims[i] = sizes[dim[1]] and not fusion.dynamic and setmetatable({ dim[1], dynamic = false }, { __index = dim }) or dim
+        end
+        local extended = signature.extend(asked, op, fusion, { dims = dims, tensors = tensors })
+        if #expressions == 1 and epilogue.text == "copy" then extended.settled.graph = "" end
+        return extended
+    end
+end
+
+---Adds the loops that take `whole_sums`, which `sum` must fill, to the outputs.
+---@param plan Plan
+---@param fusion Fusion
+---@param sum fun()
+function hosting.reference(plan, fusion, sum)
+    local prologue, epilogue = fusion.traced.prologue, fusion.traced.epilogue
+    if prologue then
+        kernel.hold(plan, prologue.outputs[1].memory)
+        reference.add(plan, "prologue", prologue.graph, prologue.outputs, prologue.real)
+    end
+    kernel.hold(plan, epilogue.host.memory)
+    sum()
+    reference.add(plan, "epilogue", epilogue.graph, fusion.outputs, epilogue.real)
+end
+
+return hosting

@@ -1,0 +1,240 @@
+-- A stage as a kernel of its own.
+local Scope = require "lib.fuse.scope"
+local access = require "lib.fuse.access"
+local arithmetic = require "lib.fuse.arithmetic"
+local cuda = require "lib.template"
+local expr = require "lib.expr"
+local graph = require "lib.fuse.graph"
+local tile = require "lib.fuse.tile"
+local tiling = require "lib.fuse.tiling"
+local value = require "lib.fuse.value"
+
+local kernel = {}
+
+local TEAM = cuda [[
+    // Folds the values of `lanes` threads that lie `apart`, and gives each the same bits. The whole block calls it.
+    template <u32 lanes, u32 apart, class T, class Fold> __device__ __forceinline__ T over_team(T x, Fold fold) {
+        constexpr u32 end = lanes * apart, step = apart > 32 ? apart : 32;
+        #pragma unroll
+        for (u32 reach = apart; reach < end && reach < 32; reach *= 2) x = fold(x, warp_shuffle(x, threadIdx.x ^ reach));
+        if constexpr (end > step) {
+            T* const all = (T*)shared_memory();
+            sync_block();
+            all[threadIdx.x] = x;
+            sync_block();
+            const u32 first = threadIdx.x & ~(end - step);
+            x = all[first];
+            #pragma unroll
+            for (u32 reach = step; reach < end; reach += step) x = fold(x, all[first + reach]);
+        }
+        return x;
+    }
+]]
+
+---@class Block What the parts of one kernel share.
+---@field top Scope
+---@field t FuseTiling
+---@field lane Int
+---@field counters table<string, Int>
+---@field resident table<string, string> runs that stay in registers from one sweep to the next
+---@field waiting (fun(): Text)? takes the loads of the sweep that is being written
+---@field staged {node: Node, tile: Tile, name: string}[]
+
+---Sweeps of one geometry share their variables, and so their loads.
+local function counter(block, stem, count)
+    local key = stem .. count
+    if not block.counters[key] then
+        local name = block.counters[stem] and block.top:fresh(stem) or stem
+        block.counters[key] = block.top.site.ix:counter(name, count)
+        block.counters[stem] = count > 1 and block.counters[key] or block.counters[stem]
+    end
+    return block.counters[key]
+end
+
+---Has a team go over some elements. `visit` gets each one's coordinates, and the bound that says whether it exists.
+---@param block Block
+---@param sweep Sweep
+---@param visit fun(runs: Runs, coordinates: Int[], bound: Bound)
+---@return Text loads which may run early
+---@return Text rest
+local function go_over(block, sweep, visit)
+    local ix, lanes = block.top.site.ix, block.t.lanes
+    local chunk, piece = counter(block, "chunk", sweep.chunks), counter(block, "piece", sweep.pieces)
+    local j = counter(block, "j", sweep.width)
+    local position = ix(((chunk * sweep.pieces + piece) * lanes + block.lane) * sweep.width + j)
+    local spelling = sweep.pieces > 1 and ("%%s[%s]"):format(tostring(piece)) or "%s"
+    local runs = access.runs(block.top, { chunk, piece, block.lane }, j, sweep.width, spelling,
+        sweep.chunks == 1 and block.resident or nil)
+    local function take_loads()
+        local loads = {}
+        for i, run in ipairs(runs.declared) do
+            loads[i] = ("%s %s%s;"):format(run.type, run.name, sweep.pieces > 1 and ("[%d]"):format(sweep.pieces) or "")
+        end
+        loads[#loads + 1] = loads[1] and Scope.loop(piece, sweep.pieces, runs.loads.lines)
+        runs.declared, runs.loads = {}, block.top:open { chunk, piece, block.lane }
+        return loads
+    end
+
+    -- A sweep that another has asked for comes before it, and may use what that has loaded so far.
+    local waiting = block.waiting
+    if waiting then block.top:add(waiting()) end
+    block.waiting = sweep.chunks == 1 and take_loads or nil
+    visit(runs, tile.unravel(ix, position, sweep.extents), { index = position, limit = sweep.elements })
+    block.waiting = waiting
+
+    local loads = take_loads()
+    local rest = Scope.loop(piece, sweep.pieces, access.body(runs))
+    if sweep.chunks == 1 then return loads, rest end
+    return {}, Scope.loop(chunk, sweep.chunks, { loads, rest }, 1)
+end
+
+---A reduction, by the team whose row it belongs to.
+local function reduce(block, node, point)
+    local top, t = block.top, block.t
+    local interleaved = top.site.stage.interleaved
+    local total, fold = value.start_total(top, node)
+    local sweep = tiling.sweep(node.extents, t.lanes, interleaved and 1 or t.width)
+    top:add { go_over(block, sweep, function(runs, folded, bound)
+        local term = value.term(runs.element, node, point, folded)
+        runs.element:add_if({ bound }, ("%s = %s(%s, %s);"):format(total, fold, total, term))
+    end) }
+    return ("over_team<%d, %d>(%s, %s)"):format(t.lanes, interleaved and t.threads // t.lanes or 1, total, fold)
+end
+
+local function offset_by(ix, spans, coordinates)
+    local point = {}
+    for d, span in ipairs(spans) do
+        point[d] = ix(span.first + coordinates[d])
+    end
+    return point
+end
+
+---Starts to bring the tiles that run across the frame into shared memory. Returns the code that completes that.
+local function stage_tiles(block, spans)
+    local top, site, offset, stores = block.top, block.top.site, 0, {}
+    for _, need in ipairs(block.t.staged[1] and assert(tiling.turned(site.ix, site.stage, spans)) or {}) do
+        local name, type, extents = top:fresh "turned", arithmetic.type(need.node), {}
+        for d, span in ipairs(need.tile) do
+            extents[d] = span.count
+        end
+        top:add(("%s* const %s = (%s*)(shared_memory() + %d);"):format(type, name, type, offset))
+        local sweep = tiling.sweep(extents, block.t.lanes, block.t.width)
+        local loads, rest = go_over(block, sweep, function(runs, coordinates, bound)
+            local point, scope = tile.point(offset_by(site.ix, need.tile, coordinates)), runs.element
+            local place = scope:index(tile.ravel(site.ix, tile.point(coordinates), tiling.padded(need.tile)))
+            local element = access.read(scope, site.stage.memory[need.node], point)
+            scope:add_if({ bound }, ("%s[%s] = %s;"):format(name, place, element))
+        end)
+        top:add(loads)
+        table.insert(stores, rest)
+        table.insert(block.staged, { node = need.node, tile = need.tile, name = name })
+        offset = offset + expr.round_up(expr.product(tiling.padded(need.tile)), 4) * tiling.staged_size(site.stage, need.node)
+    end
+    return stores[1] and { stores, "sync_block();" } or {}
+end
+
+---An element from shared memory, if it is certain to lie in a staged tile.
+local function read_staged(block, scope, node, point)
+    local ix = scope.site.ix
+    for _, staged in ipairs(scope.runs and block.staged or {}) do
+        local within, counts = {}, {}
+        for d, span in ipairs(staged.node == node and staged.tile or {}) do
+            within[d], counts[d] = { first = ix(point[d].first - span.first) }, span.count
+        end
+        if within[1] and not scope:doubtful(access.bounds(within, counts))[1] then
+            return ("%s[%s]"):format(staged.name, scope:index(tile.ravel(ix, within, tiling.padded(staged.tile))))
+        end
+    end
+end
+
+---Comments that give the tile that each input needs.
+---@param ix Index
+---@param stage Stage
+---@param needs Placed[]?
+---@param refusal TileRefusal?
+---@return string[]
+function kernel.describe(ix, stage, needs, refusal)
+    if refusal then return { "// Its inputs are found element by element, as pull refuses the tile.", "// " .. refusal.text:gsub("[%c\\]", " ") } end
+    local lines = {}
+    for i, need in ipairs(needs --[[@as Placed[] ]]) do
+        local memory = stage.memory[need.node] or need.node.memory
+        lines[i] = ("//   %s needs %s"):format(need.node.name or memory.symbol, tile.text(ix, need.tile))
+    end
+    return lines
+end
+
+local function declare_grid(top, t, spans)
+    ---@type Int
+    local inner = 1
+    for d = #spans, 1, -1 do
+        if expr.is_symbolic(spans[d].first) then
+            local outermost = graph.volume { table.unpack(t.blocks, 1, d - 1) } == 1
+            top:add(("const int g%d = blockIdx.x%s%s;"):format(d - 1,
+                inner == 1 and "" or (" / u32(%s)"):format(top:index(inner)),
+                outermost and "" or (" %% u32(%s)"):format(top:index(t.blocks[d]))))
+            inner = inner * t.blocks[d]
+        end
+    end
+end
+
+---Adds the kernel to a plan.
+---@param plan Plan
+---@param name string
+---@param stage Stage
+---@param t FuseTiling
+function kernel.add(plan, name, stage, t)
+    if graph.volume(stage.shape) == 0 then return end
+    local block = { t = t, counters = {}, resident = {}, staged = {} }
+    local top = value.begin(plan, stage, function(scope, node, point)
+        return stage.teamed[node] and reduce(block, node, point) or read_staged(block, scope, node, point)
+    end)
+    local ix, teams, outer = top.site.ix, t.threads // t.lanes, stage.outer or 0
+    local spans, team = tiling.tile(ix, t), ix:counter("team", teams)
+    block.top, block.lane = top, ix:counter("lane", t.lanes)
+    if stage.outer then plan:include(TEAM) end
+
+    local heading = { ("// A block makes the tile %s of %s."):format(tile.text(ix, spans), graph.text(stage.shape)) }
+    heading[2] = kernel.describe(ix, stage, tiling.needs(ix, stage, spans))
+    declare_grid(top, t, spans)
+    top:add((teams == 1 and "const int lane = threadIdx.x;"
+        or stage.interleaved and "const int team = threadIdx.x %% %d, lane = threadIdx.x / %d;"
+        or "const int team = threadIdx.x / %d, lane = threadIdx.x %% %d;"):format(
+        stage.interleaved and teams or t.lanes, stage.interleaved and teams or t.lanes))
+
+    local rows = { table.unpack(t.counts, 1, outer) }
+    local row, staging = tile.unravel(ix, team, rows), stage_tiles(block, spans)
+    local loads, rest = go_over(block, t.sweep, function(runs, coordinates, bound)
+        local all = table.move(coordinates, 1, #coordinates, outer + 1, table.move(row, 1, outer, 1, {}))
+        local point = tile.point(offset_by(ix, spans, all))
+        local bounds = { bound, { index = team, limit = expr.product(rows) }, table.unpack(access.bounds(point, stage.shape)) }
+        for _, target in ipairs(stage.targets) do
+            value.store(runs, target, point, bounds)
+        end
+    end)
+    plan:kernel {
+        name = name, grid = expr.substitute(expr.product(t.blocks), plan.p), block = t.threads, shared = t.shared,
+        body = { heading, top.lines, loads, staging, rest },
+    }
+end
+
+---Sets aside the workspace for an array.
+---@param plan Plan
+---@param memory Memory
+function kernel.hold(plan, memory)
+    plan:buffer(memory.symbol, memory.dtype, expr.substitute(expr.product(memory.shape), plan.p))
+end
+
+---Adds stages to a plan, with the workspace that they keep their values in.
+---@param plan Plan
+---@param name string
+---@param stages Stage[]
+---@param chosen table<Stage, FuseTiling>? for those that do not take the likeliest tiling
+function kernel.add_all(plan, name, stages, chosen)
+    for i, stage in ipairs(stages) do
+        if stage.own then kernel.hold(plan, stage.targets[1].memory) end
+        local t = chosen and chosen[stage] or tiling.likeliest(stage, plan.p)
+        kernel.add(plan, stages[2] and ("%s_%d"):format(name, i - 1) or name, stage, t)
+    end
+end
+
+return kernel

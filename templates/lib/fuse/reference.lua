@@ -1,0 +1,188 @@
+-- An expression on whole arrays, one loop for each value that some operation indexes in its own way. Each operation is
+-- done in float64 and rounded to the type that kernels compute in. Nothing here knows of tiles.
+local arithmetic = require "lib.fuse.arithmetic"
+local expr = require "lib.expr"
+local graph = require "lib.fuse.graph"
+
+local reference = {}
+
+local function plain(node) return node.expansion and plain(node.expansion) or node end
+
+local function indices(count, format)
+    local list = {}
+    for d = 1, count do
+        list[d] = format:format(d - 1)
+    end
+    return list
+end
+
+local function flat(coordinates, shape)
+    local position = "i64(0)"
+    for d, coordinate in ipairs(coordinates) do
+        position = ("(%s * %s + (%s))"):format(position, tostring(shape[d]), coordinate)
+    end
+    return position
+end
+
+---@param memory Memory
+---@param coordinates string[]
+---@return string
+function reference.element(memory, coordinates)
+    if memory.tensor then return ("%s(%s)"):format(memory.symbol, table.concat(coordinates, ", ")) end
+    return ("%s[%s]"):format(memory.symbol, flat(coordinates, memory.shape))
+end
+local element = reference.element
+
+local function each(list, change)
+    local changed = {}
+    for d, item in ipairs(list) do
+        changed[d] = change(item, d)
+    end
+    return changed
+end
+
+local function clamped(read, start, extent, size)
+    return ("lesser(greater(%s, 0), %s - %s)"):format(read(start, {}), tostring(extent), tostring(size))
+end
+
+local function mapped(map, at, folded)
+    return each(map, function(axis) return at[axis] or folded and folded[-axis] or "0" end)
+end
+
+---Each gives the element `at` some coordinates, from `read(operand, coordinates)`.
+local FORMULAS = {}
+
+function FORMULAS.iota(node, at) return at[node.axis] end
+
+function FORMULAS.full(node, _, read) return read(node.args[1], {}) end
+
+function FORMULAS.noise(node, at, read)
+    return ("(mix(mix(%s) + %s) >> 40) / 16777216.0"):format(read(node.args[1], {}), flat(at, node.shape))
+end
+
+function FORMULAS.rearrange(node, at, read) return read(node.args[1], mapped(node.maps[1], at)) end
+
+function FORMULAS.reshape(node, at, read)
+    local from = node.args[1].shape
+    return read(node.args[1], each(from, function(extent, d)
+        local inner = expr.cuda(expr.product { table.unpack(from, d + 1) })
+        return ("%s / %s %% %s"):format(flat(at, node.shape), inner, tostring(extent))
+    end))
+end
+
+function FORMULAS.slice(node, at, read)
+    return read(node.args[1], each(at, function(i, d) return ("%d + %d * %s"):format(node.start[d], node.step[d], i) end))
+end
+
+function FORMULAS.tile(node, at, read)
+    return read(node.args[1], each(at, function(i, d) return ("%s %% %s"):format(i, tostring(node.args[1].shape[d])) end))
+end
+
+function FORMULAS.dynamic_slice(node, at, read)
+    return read(node.args[1], each(at, function(i, d)
+        return i .. " + " .. clamped(read, node.args[1 + d], node.args[1].shape[d], node.shape[d])
+    end))
+end
+
+function FORMULAS.update(node, at, read)
+    local update, type = node.args[2], arithmetic.type(node)
+    local inner = each(at, function(i, d) return i .. " - " .. clamped(read, node.args[2 + d], node.shape[d], update.shape[d]) end)
+    local tests = each(inner, function(i, d) return ("%s >= 0 && %s < %s && "):format(i, i, tostring(update.shape[d])) end)
+    return ("%strue ? %s(%s) : %s(%s)"):format(table.concat(tests), type, read(update, inner), type, read(node.args[1], at))
+end
+
+function FORMULAS.concatenate(node, at, read)
+    return table.concat(each(node.args, function(piece, k)
+        local inner = each(at, function(i, d) return d == node.axis and i .. " - " .. node.offsets[k] or i end)
+        return ("%s < %d ? %s(%s) : "):format(inner[node.axis], piece.shape[node.axis], arithmetic.type(node), read(piece, inner))
+    end)) .. "0"
+end
+
+function FORMULAS.contraction(node, at, read)
+    local type, folded = arithmetic.type(node), indices(#node.extents, "n%d")
+    local loops = each(folded, function(n, d) return ("for (i64 %s = 0; %s < %d; %s++) "):format(n, n, node.extents[d], n) end)
+    local factors = each(node.args, function(arg, k)
+        return ("%s(%s)"):format(type == "real" and type or "u64", read(arg, mapped(node.maps[k], at, folded)))
+    end)
+    return ("[&] { %s a = %s; %s{ const %s b = %s; a = %s; } return a; }()"):format(type, node.first, table.concat(loops),
+        type, table.concat(factors, " * "), node.next)
+end
+
+---Adds loops that evaluate a graph.
+---@param plan Plan
+---@param name string that they and their buffers start with
+---@param g Graph
+---@param outputs Output[]
+---@param real "f32"|"f64"
+function reference.add(plan, name, g, outputs, real)
+    local memories, loops = {}, 0
+    local write
+
+    local function add_loop(shape, body)
+        local over = each(shape, function(extent, d) return ("i%d < %s"):format(d - 1, tostring(extent)) end)
+        loops = loops + 1
+        if graph.volume(shape) == 0 then return end
+        plan:loop { name = ("%s_reference_%d"):format(name, loops), over = over, body = { "using real = f64;", body } }
+    end
+
+    ---A node's own buffer, even if it is an input.
+    local function copy_of(node)
+        local type = arithmetic.type(node)
+        local memory = { symbol = ("%s_value%d"):format(name, node.id), dtype = type == "real" and real or type, shape = node.shape }
+        if not plan.parameters[memory.symbol] then
+            plan:buffer(memory.symbol, memory.dtype, expr.substitute(expr.product(node.shape), plan.p))
+            write(node, memory)
+        end
+        return memory
+    end
+
+    local function read(node, at)
+        node = plain(node)
+        if graph.volume(node.shape) == 0 then return "0" end
+        if node.op == "literal" or node.op == "scalar" then
+            local text = node.op == "literal" and arithmetic.literal(node) or "arg_" .. node.name
+            return arithmetic.type(node) == "real" and ("real(%s(%s))"):format(real, text) or text
+        end
+        memories[node] = memories[node] or node.memory or copy_of(node)
+        return ("%s(%s)"):format(arithmetic.type(node), element(memories[node], at))
+    end
+
+    ---In one loop, a node and whatever it is an elementwise function of.
+    function write(root, memory)
+        local lines, names, all = {}, {}, indices(#root.shape, "i%d")
+        local function evaluate(node)
+            node = plain(node)
+            if names[node] then return names[node] end
+            local type = arithmetic.type(node)
+            local at = each(node.shape, function(extent, d) return extent == 1 and "0" or all[#all - #node.shape + d] end)
+            local text
+            if memories[node] or not (node.args[1] or node.op == "iota") or node.op == "contraction" and node ~= plain(root) then
+                text = read(node, at)
+            elseif node.op == "elementwise" then
+                text = arithmetic.apply(node, function(k, wanted) return arithmetic.convert(evaluate(node.args[k]), node.args[k], wanted) end)
+            else
+                text = FORMULAS[node.op](node, at, read)
+            end
+            names[node] = "v" .. node.id
+            lines[#lines + 1] = ("const %s %s = %s(%s);"):format(type, names[node], type == "real" and real or type, text)
+            return names[node]
+        end
+        if graph.volume(root.shape) == 0 then return end
+        local result = evaluate(root)
+        add_loop(root.shape, { lines, ("%s = %s(%s);"):format(element(memory, all), memory.dtype, result) })
+    end
+
+    for _, output in ipairs(outputs) do
+        write(output.node, output.memory)
+    end
+    local final = {}
+    for _, store in ipairs(g.stores) do
+        final[store.ref.id] = { ref = store.ref, contents = copy_of(g.contents[store.ref]) }
+    end
+    for _, swapped in pairs(final) do
+        local all, memory = indices(#swapped.ref.shape, "i%d"), swapped.ref.memory
+        add_loop(memory.shape, ("%s = %s(%s);"):format(element(memory, all), memory.dtype, element(swapped.contents, all)))
+    end
+end
+
+return reference

@@ -1,0 +1,68 @@
+-- How fused code moves memory: in runs of adjacent elements, `step` to an access.
+local cuda = require "lib.template"
+
+local RUNS = cuda [[
+    // `inside(j)` says whether element j of a run may be touched. Unless `ragged`, it is the same throughout an access.
+    // Loaded elements stay packed in words until they are used, or each load would be waited for at once.
+    template <u32 bytes> struct Words { using Type = Vector<u32, bytes / 4>; };
+    template <> struct Words<2> { using Type = u16; };
+    template <> struct Words<1> { using Type = u8; };
+
+    template <class T, int count, int step> struct Run {
+        using Part = typename Words<step * sizeof(T)>::Type;
+        Part parts[count / step];
+
+        __device__ __forceinline__ T operator[](int j) const { return bit_cast<Vector<T, step>>(parts[j / step])[j % step]; }
+
+        template <bool ragged, class Inside>
+        __device__ __forceinline__ void read(const T* array, i64 offset, Inside inside) {
+            #pragma unroll
+            for (int j = 0; j < count; j += step) {
+                parts[j / step] = {};
+                if (inside(ragged ? j + step - 1 : j)) {
+                    parts[j / step] = load<Part>(array + offset + j);
+                } else if (ragged && inside(j)) {
+                    Vector<T, step> some = {};
+                    #pragma unroll
+                    for (int i = 0; i < step - 1; i++)
+                        if (inside(j + i)) some[i] = array[offset + j + i];
+                    parts[j / step] = bit_cast<Part>(some);
+                }
+            }
+        }
+    };
+
+    template <class T, class Value>
+    __device__ __forceinline__ Vector<T, 2> round_two(const T*, Value a, Value b) { return {T(a), T(b)}; }
+    __device__ __forceinline__ auto round_two(const f16*, f32 a, f32 b) { return bit_cast<Vector<f16, 2>>(pack_f16(a, b)); }
+    __device__ __forceinline__ auto round_two(const bf16*, f32 a, f32 b) {
+        return bit_cast<Vector<bf16, 2>>(pack_bf16(a, b));
+    }
+
+    template <class T, int count, class Value> __device__ __forceinline__ Vector<T, count> round_run(const Value* values) {
+        if constexpr (count == 1) return {T(*values)};
+        else {
+            Vector<Vector<T, 2>, count / 2> pairs;
+            #pragma unroll
+            for (int i = 0; i < count / 2; i++) pairs[i] = round_two((T*)nullptr, values[2 * i], values[2 * i + 1]);
+            return bit_cast<Vector<T, count>>(pairs);
+        }
+    }
+
+    template <int step, bool ragged, class T, class Value, int count, class Inside>
+    __device__ __forceinline__ void put_run(T* array, i64 offset, const Value (&values)[count], Inside inside) {
+        #pragma unroll
+        for (int j = 0; j < count; j += step) {
+            const Vector<T, step> rounded = round_run<T, step>(values + j);
+            if (inside(ragged ? j + step - 1 : j)) {
+                store_global(array + offset + j, rounded);
+            } else if (ragged) {
+                #pragma unroll
+                for (int i = 0; i < step - 1; i++)
+                    if (inside(j + i)) array[offset + j + i] = rounded[i];
+            }
+        }
+    }
+]]
+
+return RUNS

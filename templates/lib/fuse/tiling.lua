@@ -1,0 +1,270 @@
+-- How a stage is laid over blocks and threads, and which of the ways is likely to be fastest.
+--
+-- A block takes one tile of the frame. Its threads are cut into teams of `lanes`, which is a single team unless the stage
+-- has reductions; then each team takes one of their rows. A team sweeps its elements in row-major order, a run to a lane.
+local Index = require "lib.fuse.index"
+local Schedule = require "lib.fuse.stages"
+local expr = require "lib.expr"
+local graph = require "lib.fuse.graph"
+local propagate = require "lib.fuse.propagate"
+
+---@class Sweep
+---@field extents integer[]
+---@field elements integer
+---@field width integer of a run
+---@field pieces integer runs that a thread holds at once
+---@field chunks integer times that it does so
+
+---@class FuseTiling
+---@field threads integer
+---@field lanes integer
+---@field width integer the most that a sweep may take
+---@field counts integer[] the tile of the frame
+---@field blocks Int[] along each axis
+---@field sweep Sweep over a team's part of it
+---@field staged Placed[] tiles of inputs that go through shared memory
+---@field shared integer bytes
+
+local tiling = {}
+
+local MOST_PIECES, STREAMED_PIECES, MOST_SERIAL_TERMS = 8, 4, 1 << 14
+
+---@param stage_of fun(p: Problem): Stage
+---@return Knob[]
+function tiling.knobs(stage_of)
+    local function teamed(_, p) return stage_of(p).outer ~= nil end
+    return {
+        { "threads", { 256, 128, 512, 1024 } },
+        { "width", { 8, 4, 2, 1, 16 }, doc = "adjacent elements that a thread takes together" },
+        { "pieces", { 2, 4, 1, 8 }, when = function(c, p) return not teamed(c, p) end, doc = "such runs for each thread" },
+        { "lanes", { 1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024 }, when = teamed, doc = "threads that share a reduction" },
+        {
+            "staged_rows", { 64, 32, 16, 128, 0 }, when = function(_, p) return stage_of(p).across ~= nil end,
+            doc = "of a tile that is turned in shared memory; 0 reads it in place",
+        },
+    }
+end
+
+---A tile of at most so many elements, as whole as it can be from the innermost axis on.
+local function fill(shape, elements)
+    local counts = {}
+    for d = #shape, 1, -1 do
+        local whole = not expr.is_symbolic(shape[d]) and shape[d] <= elements and #shape > 1
+        counts[d] = whole and math.max(shape[d], 1) or shape[d] == 1 and 1 or elements
+        elements = elements // counts[d]
+    end
+    return counts
+end
+
+---@param extents integer[]
+---@param lanes integer
+---@param widest integer
+---@return Sweep
+function tiling.sweep(extents, lanes, widest)
+    local elements, bits = expr.product(extents), widest | (extents[#extents] or 1)
+    local sweep = { extents = extents, elements = elements, width = bits & -bits, chunks = 1 }
+    sweep.pieces = expr.ceil_div(elements, lanes * sweep.width)
+    if sweep.pieces > MOST_PIECES then
+        sweep.pieces, sweep.chunks = STREAMED_PIECES, expr.ceil_div(sweep.pieces, STREAMED_PIECES)
+    end
+    return sweep
+end
+
+---A block's tile of the frame, over the grid g0, g1, ...
+---@param ix Index
+---@param t {counts: integer[], blocks: Int[]}
+---@return Tile
+function tiling.tile(ix, t)
+    local spans = {}
+    for d, count in ipairs(t.counts) do
+        local block = ix:counter("g" .. d - 1, expr.min(t.blocks[d], (1 << 31) - 1))
+        spans[d] = { first = ix(block * count), count = count }
+    end
+    return spans
+end
+
+---The tiles that a block needs.
+---@param ix Index
+---@param stage Stage
+---@param spans Tile
+---@param exact boolean? as for propagate.pull
+---@return Placed[]?
+---@return TileRefusal?
+function tiling.needs(ix, stage, spans, exact)
+    local roots = {}
+    for i, target in ipairs(stage.targets) do
+        roots[i] = { node = target.node, tile = spans }
+    end
+    return propagate.pull(ix, roots, { relaxed = true, exact = exact, leaves = stage.memory })
+end
+
+---The elements between one row of a staged tile and the next: odd, so that a column spreads over the banks.
+---@param spans Tile
+---@return integer[] extents of the tile in shared memory
+function tiling.padded(spans)
+    local extents = {}
+    for d, span in ipairs(spans) do
+        extents[d] = d == #spans and span.count | 1 or span.count
+    end
+    return extents
+end
+
+---Those of a block's tiles whose rows follow the axis `across`.
+---@param ix Index
+---@param stage Stage
+---@param spans Tile
+---@return Placed[]?
+---@return TileRefusal?
+function tiling.turned(ix, stage, spans)
+    local needs, refusal = tiling.needs(ix, stage, spans, true)
+    local turned = {}
+    for _, need in ipairs(needs or {}) do
+        local row, elements = need.tile[#need.tile], 1
+        for _, span in ipairs(need.tile) do
+            elements = elements * span.count
+        end
+        local follows = row.count == spans[stage.across].count and elements == row.count * spans[#spans].count
+        local other_way = ix:form(row.first).uses["g" .. #spans - 1] or row.first == 0 and stage.shape[stage.across] ~= need.node.shape[#need.tile]
+        turned[#turned + 1] = follows and not other_way and need or nil
+    end
+    return needs and turned, refusal
+end
+
+local function lay_out(stage, c)
+    local t, shape = { threads = c.threads, lanes = rawget(c, "lanes") or c.threads, width = c.width, shared = 0 }, stage.shape
+    local rows = rawget(c, "staged_rows") or 0
+    if stage.outer then
+        if t.lanes > t.threads then return nil, "lanes exceeds threads" end
+        t.counts = fill({ table.unpack(shape, 1, stage.outer) }, t.threads // t.lanes)
+        table.move(shape, stage.outer + 1, #shape, stage.outer + 1, t.counts)
+        t.shared = t.threads * 8
+    elseif rows > 0 then
+        local columns = t.threads * c.pieces * c.width // rows
+        if columns < math.max(16, c.width) or columns > 256 then return nil, "a turned tile has 16 to 256 columns" end
+        t.counts = fill(shape, 1)
+        t.counts[stage.across], t.counts[#shape] = rows, columns
+    else
+        t.counts = fill(shape, t.threads * c.pieces * c.width)
+    end
+    t.blocks = {}
+    for d, count in ipairs(t.counts) do
+        t.blocks[d] = expr.ceil_div(shape[d], math.max(count, 1))
+    end
+    t.sweep = tiling.sweep({ table.unpack(t.counts, (stage.outer or 0) + 1) }, t.lanes, t.width)
+    return t
+end
+
+---The sweeps of a tiling: over the frame, and over the terms of each reduction.
+local function sweeps(stage, t)
+    local all = { t.sweep }
+    for _, extents in ipairs(stage.terms) do
+        all[#all + 1] = tiling.sweep(extents, t.lanes, stage.interleaved and 1 or t.width)
+    end
+    return all
+end
+
+---What pull says of a tiling, which depends on its tile alone.
+local function consult(stage, t, staging)
+    local key = graph.text(t.counts) .. tostring(staging)
+    stage.verdicts = stage.verdicts or {}
+    if not stage.verdicts[key] then
+        local ix, verdict = Index.new(), {}
+        local spans = tiling.tile(ix, t)
+        if stage.custom then verdict.refusal = select(2, tiling.needs(ix, stage, spans)) end
+        if staging and not verdict.refusal then verdict.staged, verdict.refusal = tiling.turned(ix, stage, spans) end
+        stage.verdicts[key] = verdict
+    end
+    return stage.verdicts[key].staged or {}, stage.verdicts[key].refusal
+end
+
+---@param stage Stage
+---@param target Target
+---@param c Config
+---@return FuseTiling?
+---@return string? why not
+function tiling.derive(stage, target, c)
+    local t, why = lay_out(stage, c)
+    if not t then return nil, why end
+    local widest, bytes, narrowest = 1, Schedule.bytes(stage)
+    for i, sweep in ipairs(sweeps(stage, t)) do
+        widest = math.max(widest, sweep.width)
+        if i > 1 and sweep.elements > MOST_SERIAL_TERMS * t.lanes and t.lanes < 1024 then
+            return nil, "so long a sum needs more lanes"
+        end
+        if sweep.width * sweep.pieces * bytes > (1 << 18) // t.threads and sweep.width > 1 then
+            return nil, "it needs too many registers"
+        end
+    end
+    if widest < c.width then return nil, "width does not divide the rows" end
+    if c.width * narrowest > 32 then return nil, "width is more than two accesses" end
+
+    local staging, refusal = (rawget(c, "staged_rows") or 0) > 0, nil
+    t.staged, refusal = consult(stage, t, staging)
+    if refusal then return nil, refusal.text end
+    if staging and not t.staged[1] then return nil, "no input has a tile to turn" end
+    for _, need in ipairs(t.staged) do
+        t.shared = t.shared + expr.round_up(expr.product(tiling.padded(need.tile)), 4) * tiling.staged_size(stage, need.node)
+    end
+    if t.shared > target.shared_per_block then return nil, "it needs too much shared memory" end
+    return t
+end
+
+---Bytes for each element of a staged tile, which holds values as they are computed with.
+---@param stage Stage
+---@param node Node
+---@return integer
+function tiling.staged_size(stage, node) return node.dtype:find "f" and stage.real == "f32" and 4 or 8 end
+
+---A time in no unit: the work of the busiest multiprocessor, raised for whatever keeps memory from being kept busy.
+---@param stage Stage
+---@param p Problem with numbers for its dimensions, where it has them
+---@param t FuseTiling
+---@return number
+function tiling.estimate(stage, p, t)
+    local blocks, bytes, narrowest = 1.0, Schedule.bytes(stage)
+    for _, count in ipairs(t.blocks) do
+        count = expr.substitute(count, p)
+        blocks = blocks * (expr.is_symbolic(count) and 1024 or count) --[[@as number]]
+    end
+    local work = 0
+    for _, sweep in ipairs(sweeps(stage, t)) do
+        local held = sweep.pieces * sweep.width * bytes
+        local access = sweep.width * narrowest
+        local together = (stage.interleaved and t.threads // t.lanes or t.lanes) * access
+        local penalty = (1 + 1.5 / math.min(access, 16)) * (access > 16 and 1.2 or 1) * (1 + 4 / held + held * t.threads / 6e5)
+        penalty = penalty * math.max(1, 128 / together) ^ 0.5 * (sweep.chunks > 1 and 1.2 or 1)
+        work = work + sweep.chunks * sweep.pieces * sweep.width * penalty + (stage.outer and t.lanes > 32 and 2 or 0.5)
+    end
+    local rows, columns = stage.across and t.counts[stage.across], t.counts[#t.counts]
+    if t.staged[1] then work = work * (1 + 8 / (rows * narrowest) + 8 / (columns * narrowest)) end
+    if stage.across and not t.staged[1] then work = work * 3 end
+    local rounds = math.ceil(blocks / p.target.multiprocessors)
+    return work * math.max(rounds * t.threads, 1024) + t.threads * 1e-3
+end
+
+---For a stage that the config does not decide.
+---@param stage Stage
+---@param p Problem
+---@return FuseTiling
+function tiling.likeliest(stage, p)
+    local best, least, reason = nil, math.huge, nil
+    local knobs, c = tiling.knobs(function() return stage end), {}
+    local function descend(depth)
+        local knob = knobs[depth]
+        if knob then
+            for _, choice in ipairs((not knob.when or knob.when(c, p)) and knob[2] or { false }) do
+                c[knob[1]] = choice or nil
+                descend(depth + 1)
+            end
+            return
+        end
+        local t, why = tiling.derive(stage, p.target, c)
+        local time = t and tiling.estimate(stage, p, t)
+        if time and time < least then best, least = t, time end
+        reason = why and why:find ":" and why or reason
+    end
+    descend(1)
+    return best or require("lib.errors").refuse("no tiling is legal: %s", reason)
+end
+
+return tiling

@@ -1,0 +1,153 @@
+-- CUDA for one element of a node. An operand's element is found by pulling a tile of one element, so no index arithmetic
+-- is written here, and the code is right under any tiling.
+local Index = require "lib.fuse.index"
+local Scope = require "lib.fuse.scope"
+local access = require "lib.fuse.access"
+local arithmetic = require "lib.fuse.arithmetic"
+local cuda = require "lib.template"
+local graph = require "lib.fuse.graph"
+local rules = require "lib.fuse.rules"
+local tile = require "lib.fuse.tile"
+
+local value = {}
+
+local function converted(scope, node, point, wanted)
+    return arithmetic.convert(value.at(scope, node, point), node, wanted)
+end
+
+---Returns a function that gives the element of operand k, in a type, and the points of the operands.
+local function operands_of(scope, node, point, folded)
+    local points = folded and rules.follow(node, point, folded) or rules.of[node.op].pull(scope.site.ix, node, point, true)
+    return function(k, wanted)
+        return converted(scope, node.args[k], points[k] or {}, wanted or arithmetic.type(node))
+    end, points
+end
+
+---CUDA for one term of a contraction.
+---@param scope Scope
+---@param node Node
+---@param point Tile
+---@param folded Int[] the term's coordinates on the axes that are folded away
+---@return string
+function value.term(scope, node, point, folded)
+    local operand = operands_of(scope, node, point, tile.point(folded))
+    if not node.args[2] then return operand(1) end
+    return (arithmetic.type(node) == "real" and "rounded_product(%s, %s)" or "i64(u64(%s) * u64(%s))"):format(operand(1),
+        operand(2))
+end
+
+---Declares a contraction's running result, and the function that takes one more term into it.
+---@param scope Scope
+---@param node Node
+---@return string total
+---@return string fold
+function value.start_total(scope, node)
+    local holes = { total = scope:fresh "total", fold = scope:fresh "fold", type = arithmetic.type(node), node = node }
+    scope:add(cuda [[
+        auto ${fold} = [](${type} a, ${type} b) { return ${node.next}; };
+        ${type} ${total} = ${node.first};
+    ]](holes))
+    return holes.total, holes.fold
+end
+
+---@type table<string, fun(scope: Scope, node: Node, point: Tile): string>
+local ELEMENT = {}
+
+function ELEMENT.literal(_, node) return arithmetic.literal(node) end
+
+function ELEMENT.scalar(_, node) return "arg_" .. node.name end
+
+function ELEMENT.iota(scope, node, point) return scope:index(point[node.axis].first) end
+
+function ELEMENT.noise(scope, node, point)
+    local position = scope:index(tile.ravel(scope.site.ix, point, node.shape))
+    return ("real(mix(mix(%s) + u64(%s)) >> 40) * real(0x1p-24)"):format(operands_of(scope, node, point)(1, "i64"), position)
+end
+
+function ELEMENT.elementwise(scope, node, point) return arithmetic.apply(node, (operands_of(scope, node, point))) end
+
+function ELEMENT.update(scope, node, point)
+    local operand, points = operands_of(scope, node, point)
+    return ("%s ? %s : %s"):format(scope:within(access.bounds(points[2], node.args[2].shape)), operand(2), operand(1))
+end
+
+function ELEMENT.concatenate(scope, node, point)
+    local operand, choices = operands_of(scope, node, point), {}
+    for k = 1, #node.args - 1 do
+        choices[k] = ("%s < %d ? %s : "):format(scope:index(point[node.axis].first), node.offsets[k + 1], operand(k))
+    end
+    return table.concat(choices) .. operand(#node.args)
+end
+
+---One thread takes all the terms.
+function ELEMENT.contraction(scope, node, point)
+    local ix, terms = scope.site.ix, math.tointeger(graph.volume(node.extents)) --[[@as integer]]
+    local total, fold = value.start_total(scope, node)
+    local n = ix:counter(scope:fresh "n", terms)
+    local loop = scope:open { n }
+    if terms > 0 then
+        local term = value.term(loop, node, point, tile.unravel(ix, n, node.extents))
+        loop:add(("%s = %s(%s, %s);"):format(total, fold, total, term))
+    end
+    scope:add(Scope.loop(n, terms, loop.lines, math.min(terms, 8)))
+    return total
+end
+
+---The name of an element, in the type that arithmetic.type gives.
+---@param scope Scope
+---@param node Node
+---@param point Tile
+---@return string
+function value.at(scope, node, point)
+    local site, type, firsts = scope.site, arithmetic.type(node), {}
+    if graph.volume(node.shape) == 0 then return type .. "(0)" end
+    for d, span in ipairs(point) do
+        firsts[d] = span.first
+    end
+    scope = site.pinned and site.pinned[node] and scope or scope:home(firsts)
+    local key = node.id .. ":" .. tile.key(site.ix, point, node.shape)
+    if scope.known[key] then return scope.known[key] end
+
+    local memory = site.stage.memory[node]
+    local text = site.supply and site.supply(scope, node, point) or memory and access.read(scope, memory, point)
+    if not text and node.expansion then return value.at(scope, node.expansion, point) end
+    if not text and not ELEMENT[node.op] then -- it only moves its operand
+        scope.known[key] = operands_of(scope, node, point)(1)
+    elseif node.op == "literal" then
+        scope.known[key] = arithmetic.literal(node)
+    else
+        text = text or ELEMENT[node.op](scope, node, point)
+        scope.known[key] = scope:fresh "v"
+        scope:add(("const %s %s = %s;"):format(type, scope.known[key], text))
+    end
+    return scope.known[key]
+end
+
+---The outermost scope of some fused code.
+---@param plan Plan
+---@param stage Stage
+---@param supply (fun(scope: Scope, node: Node, point: Tile): string?)? as in a Site
+---@return Scope
+function value.begin(plan, stage, supply)
+    plan:include(require "lib.fuse.runs")
+    local function define(scope, node) return converted(scope, node, {}, "i64") end
+    local top = Scope.top { ix = Index.new(), p = plan.p, stage = stage, names = 0, supply = supply, define = define }
+    top:add(("using real = %s;"):format(stage.real))
+    return top
+end
+
+---Stores a target's run, at a point of its node.
+---@param runs Runs
+---@param target Output
+---@param point Tile
+---@param bounds Bound[] which say whether that is wanted
+function value.store(runs, target, point, bounds)
+    local ix, node, place = runs.run.site.ix, target.node, {}
+    for d, span in ipairs(point) do
+        place[d] = target.starts and tile.shift(ix, span, rules.start(ix, target.starts[d], target.memory.shape[d],
+            node.shape[d])) or span
+    end
+    access.write(runs, target.memory, place, bounds, value.at(runs.element, node, point), arithmetic.type(node))
+end
+
+return value
