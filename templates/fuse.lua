@@ -1,15 +1,21 @@
 -- fuse: an array expression, written in Lua, as a kernel. docs/fuse.md has the vocabulary, and lib/fuse/ the work.
 local Schedule = require "lib.fuse.stages"
+local attribute = require "lib.core.attribute"
 local dtype = require "lib.dtype"
 local errors = require "lib.errors"
 local expr = require "lib.expr"
 local graph = require "lib.fuse.graph"
 local kernel = require "lib.fuse.kernel"
+local lists = require "lib.lists"
 local reference = require "lib.fuse.reference"
 local signature = require "lib.fuse.signature"
 local tiling = require "lib.fuse.tiling"
 local traffic = require "lib.traffic"
 local trial = require "lib.fuse.trial"
+
+---@class Fusion
+---@field stages Stage[]? of `fuse`
+---@field heaviest Stage? the one of them that the config decides
 
 local op = { api = 1, doc = "An array expression as one kernel", dims = {}, tensors = {} }
 
@@ -22,11 +28,13 @@ op.attributes = {
     table.unpack(signature.attributes),
 }
 
+local function is_input(arg) return not (arg.scalar or arg.fault or signature.is_output(arg.name)) end
+
 ---The tensor whose leading extent is likeliest to be the batch: of the highest rank, and not stretched.
-local function leader(args)
+local function leader(tensors)
     local found
-    for _, arg in ipairs(args) do
-        local shape = not arg.name:find "^output%d*$" and not arg.scalar and not arg.fault and arg.shape or {}
+    for _, arg in ipairs(tensors) do
+        local shape = arg.shape or {}
         local better = not found or #shape > #found.shape or #shape == #found.shape and found.shape[1] == 1
         if shape[1] and better then found = arg end
     end
@@ -35,10 +43,8 @@ end
 
 ---Takes a setting out of the problem, and reads it.
 local function take(asked, spec)
-    for i, setting in ipairs(asked.settings) do
-        if setting.name == spec[1] then
-            return require("lib.core.attribute").read(asked.name, spec, table.remove(asked.settings, i).text)
-        end
+    for i, given in ipairs(asked.settings) do
+        if given.name == spec[1] then return attribute.read(asked.name, spec, table.remove(asked.settings, i).text) end
     end
 end
 
@@ -50,13 +56,12 @@ local function works_in_place(g)
     return #g.outputs == 1
 end
 
----The stage that the config decides.
 local function heaviest(stages)
     local found, most = nil, -1
     for _, stage in ipairs(stages) do
         local work = graph.volume(stage.shape) * Schedule.bytes(stage)
         for _, extents in ipairs(stage.terms) do
-            work = work + graph.volume { table.unpack(stage.shape, 1, stage.outer) } * graph.volume(extents)
+            work = work + graph.volume(lists.copy(stage.shape, 1, stage.outer)) * graph.volume(extents)
         end
         if work > most then found, most = stage, work end
     end
@@ -64,11 +69,10 @@ local function heaviest(stages)
 end
 
 function op.specialize(asked)
-    local first = leader(asked.request.args)
-    local text = signature.setting(asked, "dtype")
-    local float = text and require("lib.core.attribute").read(asked.name, op.attributes[2], text)
-    for _, arg in ipairs(float and asked.request.args or {}) do
-        if arg.dtype and not arg.scalar and not arg.name:find "^output%d*$" and dtype.is_float(arg.dtype) and arg.dtype ~= float then
+    local tensors, text = lists.filter(asked.request.args, is_input), signature.setting(asked, "dtype")
+    local first, float = leader(tensors), text and attribute.read(asked.name, op.attributes[2], text)
+    for _, arg in ipairs(float and tensors or {}) do
+        if arg.dtype and dtype.is_float(arg.dtype) and arg.dtype ~= float then
             errors.refuse("%s: %s is %s but dtype is %s", asked.name, arg.name, arg.dtype, float)
         end
     end
@@ -100,6 +104,7 @@ function op.specialize(asked)
         end
     end
     if dims[1] and rows then table.insert(asked.settings, { name = "B", text = tostring(rows) }) end
+    -- `inputs` now states every dtype, so the attribute must not tell one key from another.
     return signature.extend(asked, op, fusion, { dims = dims, tensors = {}, values = { dtype = "f32" } })
 end
 

@@ -24,10 +24,10 @@ op.dims = {
 }
 
 function op.tensors(p)
-    return {
-        { "a", shape = "B, M, K", vector = true, strided = true, max_stride = MAX_STRIDE },
-        { "b", shape = p.b_layout == "nk" and "B, N, K" or "B, K, N", vector = true, strided = true, max_stride = MAX_STRIDE },
-    }
+    local function operand(name, shape)
+        return { name, shape = shape, vector = true, strided = true, max_stride = MAX_STRIDE }
+    end
+    return { operand("a", "B, M, K"), operand("b", p.b_layout == "nk" and "B, N, K" or "B, K, N") }
 end
 
 op.specialize = hosting.specialize(op, {

@@ -100,13 +100,16 @@ class Case:
 
     def check_tiles(self, records, shapes):
         def covered(spans, shape):
-            box = [range(max(first, 0), min(first + n, extent)) for (first, n), extent in zip(spans, shape, strict=False)]
+            box = [
+                range(max(first, 0), min(first + n, extent)) for (first, n), extent in zip(spans, shape, strict=False)
+            ]
             return box if all(box) else None
 
         def matches(wanted, found):
             shape = shapes[wanted["of"]]
             return found[0, 1] == wanted.get("stages", 0) and all(
-                covered(self.spans(wanted["block"], index), shape) == covered(found[p, 2:].reshape(-1, 2).tolist(), shape)
+                covered(self.spans(wanted["block"], index), shape)
+                == covered(found[p, 2:].reshape(-1, 2).tolist(), shape)
                 for p, index in enumerate(wanted["index"])
                 if p not in wanted.get("idle", [])
             )
@@ -114,7 +117,9 @@ class Case:
         names = list(self.inputs) if self.pull else self.case["outputs"]
         left = [(names[found[0, 0]], found) for found in records.transpose(1, 0, 2) if shapes[names[found[0, 0]]]]
         for wanted in (tile for tile in self.expected["tiles"] if shapes[tile["of"]]):
-            at = next((i for i, (name, found) in enumerate(left) if name == wanted["of"] and matches(wanted, found)), None)
+            at = next(
+                (i for i, (name, found) in enumerate(left) if name == wanted["of"] and matches(wanted, found)), None
+            )
             require(at is not None, f"no tile is like {wanted}, among {[(name, x.tolist()) for name, x in left]}")
             del left[at]
         require(not left, f"there are further tiles, of {[name for name, _ in left]}")
@@ -130,7 +135,10 @@ class Case:
             close(got, exact[n], f"all of {name}")
             for p, point in enumerate(self.points):
                 spans = list(self.spans(spec["block"], [self.index_value(index, point) for index in spec["index"]]))
-                kept = [np.arange(max(first, 0), min(first + count, end)) for (first, count), end in zip(spans, got.shape, strict=True)]
+                kept = [
+                    np.arange(max(first, 0), min(first + count, end))
+                    for (first, count), end in zip(spans, got.shape, strict=True)
+                ]
                 tile = found[f"values{n}"][p].reshape([span_of(entry)[2] for entry in spec["block"]])
                 tile = tile[np.ix_(*(axis - first for axis, (first, _) in zip(kept, spans, strict=True)))]
                 close(tile, exact[n][np.ix_(*kept)], f"{name} at {point}")

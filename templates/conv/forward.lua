@@ -52,8 +52,11 @@ function op.reference(plan, p)
     local function add_sums(holes)
         plan:loop { name = "conv_forward_reference", over = { "m < M", "o < Co" }, body = REFERENCE(holes) }
     end
-    if not fusion_of(p) then return add_sums { first = "has_bias ? f64(bias(o)) : 0", result = "output(m, o) = dtype(sum)" } end
-    hosting.reference(plan, p.fusion, function() add_sums { first = 0, result = "whole_sums[position] = sum" } end)
+    if fusion_of(p) then
+        hosting.reference(plan, p.fusion, function() add_sums { first = 0, result = "whole_sums[position] = sum" } end)
+    else
+        add_sums { first = "has_bias ? f64(bias(o)) : 0", result = "output(m, o) = dtype(sum)" }
+    end
 end
 
 function op.tolerance(p, tensor)

@@ -100,8 +100,8 @@ return function(cast)
             name = g.name .. "_finish", output = g.output, rows = g.rows, columns = g.columns,
             split_k = c.split_k, epilogue = g.epilogue, hook = g.hook, run = s.run, ahead = s.ahead,
         })
-        if g.hook then write = { hook.describe(g.hook, "epilogue", c.tile_m, c.tile_n), write } end
-        local holes = { c = c, s = s, g = g, write = write, map = p.has.schedule and "schedule" or g.map }
+        local notes = g.hook and hook.describe(g.hook, "epilogue", c.tile_m, c.tile_n) or {}
+        local holes = { c = c, s = s, g = g, write = { notes, write }, map = p.has.schedule and "schedule" or g.map }
         plan:kernel {
             name = g.name,
             grid = s.grid,

@@ -75,7 +75,7 @@ local B_SIDE = {
     ]],
 }
 
-local LOADER_REGISTERS = 48 -- a thread's needs beyond its WarpTile
+local LOADER_REGISTERS, REWRITER_REGISTERS = 48, 24 -- a thread's needs beyond its WarpTile
 
 ---@type GemmEngine
 return {
@@ -89,7 +89,8 @@ return {
             threads = 32 * c.warps, warp_m = warp_m, warp_n = warp_n, tile_k = c.tile_k, cluster = 1,
             a_piece = a_align, b_piece = p.tensors.b.align, rewritten = c.tile_m, rewriters = 32 * c.warps,
             shared = c.stages * (c.tile_m + c.tile_n) * row_bytes,
-            registers = warp.registers(unit, warp_m, warp_n) + LOADER_REGISTERS + (rawget(c, "rewrite") == "tile" and 24 or 0),
+            registers = warp.registers(unit, warp_m, warp_n) + LOADER_REGISTERS
+                + (rawget(c, "rewrite") == "tile" and REWRITER_REGISTERS or 0),
             run = p.b_layout == "nk" and math.min(16 // size, warp_n // 4) or size == 2 and warp_n >= 32 and 8 or 2,
         }
         s.ahead = hook.ahead(p.fusion.epilogue, s.run, s.registers - warp_m * warp_n // 32 - 32)

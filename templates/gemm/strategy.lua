@@ -17,6 +17,8 @@ local traffic = require "lib.traffic"
 ---@field ahead integer such runs whose loads are under way
 ---@field rewritten integer rows of a that one set of threads applies the prologue to
 ---@field rewriters integer those threads
+---@field jobs Int
+---@field [string] any whatever else its engine needs
 
 ---@class GemmEngine
 ---@field derive fun(p: Problem, c: Config, a_align: integer): GemmShape?, string?
@@ -35,7 +37,8 @@ local JOB = cuda [[
 
         __device__ __forceinline__ Job(u32 number, u32 rows, u32 splits) {
             const u32 down = ceil_div(rows, tile_m), tile = number % (down * across), rest = number / (down * across);
-            const u32 top = tile / (band * across) * band, height = min(band + 0, down - top), within = tile - top * across;
+            const u32 top = tile / (band * across) * band, within = tile - top * across;
+            const u32 height = down - top < band ? down - top : band;
             batch = rest / splits, split = rest % splits;
             row = (top + within % height) * tile_m, column = within / height * tile_n;
             first = deep * split / splits, tiles = deep * (split + 1) / splits - first;
@@ -88,11 +91,13 @@ local function derive(p, c)
     local fusion, rewrite, a = p.fusion, rawget(c, "rewrite"), p.tensors.a
     if c.tile_n > 16 and c.tile_n >= 2 * math.max(p.N, 32) then return nil, "tile_n is far wider than the output" end
     if p.K > c.split_k * block.LONGEST_SUM then return nil, "so long a sum needs a greater split_k" end
-    if rewrite == "tile" and not fusion.prologue then return nil, "the prologue needs more of a than the tile that is multiplied" end
+    if rewrite == "tile" and not fusion.prologue then return nil, "the prologue needs more of a than one tile" end
     local s, why = ENGINES[c.engine].derive(p, c, rewrite == "pass" and a.best_align or a.align)
     if not s then return nil, why end
-    if c.split_k > math.max(1, expr.ceil_div(p.K, s.tile_k) // 2) then return nil, "split_k exceeds half the tiles of K" end
-    why = hook.objection(fusion.epilogue, c.tile_m, c.tile_n) or rewrite == "tile" and hook.objection(fusion.prologue, c.tile_m, s.tile_k)
+    local deep = expr.ceil_div(p.K, s.tile_k)
+    if c.split_k > 1 and 2 * c.split_k > deep then return nil, "split_k exceeds half the tiles of K" end
+    why = hook.objection(fusion.epilogue, c.tile_m, c.tile_n)
+        or hook.objection(rewrite == "tile" and fusion.prologue or nil, c.tile_m, s.tile_k)
     if why then return nil, why end
     s.jobs = p.B * expr.ceil_div(p.M, c.tile_m * s.cluster) * expr.ceil_div(p.N, c.tile_n) * c.split_k
     return s
@@ -113,8 +118,9 @@ strategy.space = {
     estimate = function(p, c)
         local s, target = assert(derive(p, c)), p.target
         local per_cycle = target.bytes_per_second / target.hertz
-        local function wave(blocks) return ENGINES[c.engine].wave(p, c, s, math.ceil(p.K / s.tile_k / c.split_k), blocks) end
-        local work = block.makespan(target, s.jobs * s.cluster, s.resident, wave)
+        local tiles = math.ceil(p.K / s.tile_k / c.split_k)
+        local function wave(blocks) return ENGINES[c.engine].wave(p, c, s, tiles, blocks) end
+        local work = block.makespan(target, s.jobs * s.cluster --[[@as integer]], s.resident, wave)
         local parts = c.split_k > 1 and 3000 + 8.0 * c.split_k * p.B * p.M * p.N / per_cycle or 0
         local pass = rawget(c, "rewrite") == "pass" and 5000 + 2 * traffic.of_tensor(p.tensors.a) / per_cycle or 0
         return block.overlapped(work, traffic.of_tensors(p) / per_cycle) + parts + pass

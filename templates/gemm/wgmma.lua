@@ -1,5 +1,5 @@
--- gemm on sm_90, for halves. Blocks stay resident and take job after job. One thread has the copy engine fill the stages,
--- and so runs into the next job while the warpgroups that multiply are still storing the last.
+-- gemm on sm_90, for halves. Blocks stay resident and take job after job. One thread has the copy engine fill the
+-- stages, and so runs into the next job while the warpgroups that multiply are still storing the last.
 local block = require "lib.gemm.block"
 local cuda = require "lib.template"
 local hook = require "lib.fuse.hook"
@@ -32,11 +32,12 @@ local KERNEL = cuda [[
         for (u32 number = first_job; number < u32(jobs); number += job_step) {
             const Work job(number, M, split_k);
             #pragma unroll 1
-            for (u32 tile = job.first; tile < job.first + job.tiles; tile++) feed.produce([&](u32 stage, Barrier& full) {
-                Sharers<1>().box(0, full, a_tile + stage, a_map, job.batch, job.row + own_row, tile * tile_k);
+            for (u32 tile = 0; tile < job.tiles; tile++) feed.produce([&](u32 stage, Barrier& full) {
+                const u32 k = (job.first + tile) * tile_k;
+                Sharers<1>().box(0, full, a_tile + stage, a_map, job.batch, job.row + own_row, k);
                 #pragma unroll
                 for (u32 box = 0; box < boxes; box++) {
-                    const u32 n = job.column + box * (tile_n / boxes), k = tile * tile_k;
+                    const u32 n = job.column + box * (tile_n / boxes);
                     same_columns.box(box, full, b_tile + stage + box * box_bytes, b_map, job.batch, across_k ? k : n,
                                      across_k ? n : k);
                 }
@@ -115,9 +116,9 @@ return {
     derive = function(p, c, a_align)
         if p.target.arch ~= 90 then return nil, "wgmma needs sm_90" end
         if p.dtype == "f32" then return nil, "wgmma takes f16 and bf16" end
-        if math.min(a_align, p.tensors.b.align) < 16 then return nil, "wgmma needs rows that are aligned to 16 bytes" end
+        if math.min(a_align, p.tensors.b.align) < 16 then return nil, "wgmma needs rows aligned to 16 bytes" end
         if p.K == 0 or c.stages < 3 then return nil, "wgmma needs a term and three stages" end
-        if p.b_layout == "kn" and c.tile_n < 64 * c.cluster then return nil, "each block loads 64 columns of a [K,N]" end
+        if p.b_layout == "kn" and c.tile_n < 64 * c.cluster then return nil, "a block loads 64 columns of a [K,N]" end
         local groups = c.groups == "one" and 1 or 2
         local slabs = c.tile_m // warpgroup.ROWS // (c.groups == "together" and 2 or 1)
         if slabs == 0 or slabs > 2 then return nil, "a warpgroup takes 64 or 128 rows" end
@@ -146,7 +147,8 @@ return {
         local arithmetic = 2 * c.tile_m * c.tile_n * TILE_K / p.target.flops_per_cycle[p.dtype]
         local shared = c.tile_m // 64 * (64 + c.tile_n) + c.tile_m + c.tile_n
         local loads = (math.min(c.tile_m, p.M) + c.tile_n / c.cluster) * ROW_BYTES / 48
-        local busy = block.overlapped(arithmetic, 0.8 * shared, loads) + (rawget(c, "rewrite") == "tile" and 4 * c.tile_m or 0)
+        local rewrite = rawget(c, "rewrite") == "tile" and 4 * c.tile_m or 0
+        local busy = block.overlapped(arithmetic, 0.8 * shared, loads) + rewrite
         local multiplying = tiles * block.overlapped(blocks * busy, 1800 / (c.stages - 1))
 
         local finishing = 1000 + c.tile_m * c.tile_n * (0.05 + 0.02 * #p.fusion.traced.epilogue.graph.nodes)

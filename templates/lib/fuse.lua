@@ -1,13 +1,15 @@
 -- The vocabulary of array expressions, as docs/fuse.md lists it. An expression that is given as text has it for its
 -- globals; a module gets the same with `local _ENV = require "lib.fuse"`.
+local arithmetic = require "lib.fuse.arithmetic"
 local array = require "lib.fuse.array"
+local contraction = require "lib.fuse.contraction"
 local graph = require "lib.fuse.graph"
+local movement = require "lib.fuse.movement"
 local operands = require "lib.fuse.operands"
 
 local F = array.functions
 
-for _, group in ipairs { require("lib.fuse.arithmetic").functions, require "lib.fuse.movement",
-    (require "lib.fuse.contraction") } do
+for _, group in ipairs { arithmetic.functions, movement, contraction } do
     for name, of_nodes in pairs(group) do
         F[name] = array.lift(name, of_nodes)
     end
@@ -44,14 +46,13 @@ local function define(custom)
     local name = tostring(custom.name or "custom")
     local enclose = array.lift(name, function(args, results)
         local g = graph.current()
-        args, g.customs = operands.list(args, "", operands.array), g.customs or { count = 0 }
-        if not g.customs[custom] then g.customs[custom], g.customs.count = g.customs.count, g.customs.count + 1 end
+        args, g.customs[custom] = operands.list(args, "", operands.array), g.customs[custom] or #g.nodes
         return table.unpack(operands.list(results, "", function(result, i)
             local body = operands.array(result)
             return graph.add({
                 op = "custom", args = args, shape = body.shape, dtype = body.dtype, weak = body.weak, expansion = body,
                 custom = custom, result = i, maps = custom.follows and maps_of(custom.follows, args, #body.shape),
-            }, g.customs[custom], body.id)
+            }, g.customs[custom], body.id, i)
         end))
     end)
     return function(...) return enclose({ ... }, { custom.body(...) }) end

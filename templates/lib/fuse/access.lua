@@ -1,7 +1,7 @@
 -- Loads and stores of fused code. No coordinate is trusted to lie within its array unless its range says so.
 --
--- Threads work on runs: `width` elements that differ only in the variable `j`. Where the rules have pulled a run back to
--- adjacent elements of an array, it is loaded ahead of the arithmetic, in accesses as wide as its alignment allows.
+-- Threads work on runs: `width` elements that differ only in the variable `j`. Where the rules have pulled a run back
+-- to adjacent elements of an array, it is loaded ahead of the arithmetic, in accesses as wide as its alignment allows.
 local Scope = require "lib.fuse.scope"
 local dtype = require "lib.dtype"
 local tile = require "lib.fuse.tile"

@@ -101,7 +101,7 @@ for name, formula in pairs(FORMULAS) do
         if not integer and not dtype.is_float(result) then result = "f32" end
         local takes = integer and "i64" or "real"
         return elementwise {
-            name = name, args = args, formula = integer or formula.real, takes = { takes, takes },
+            name = name, args = args, formula = assert(integer or formula.real), takes = { takes, takes },
             dtype = formula.gives or result == "bool" and "i32" or result, weak = weak and not formula.gives,
         }
     end
@@ -168,12 +168,13 @@ end
 ---@return string
 function arithmetic.literal(node)
     local value = node.value
-    if math.type(value) == "integer" then return ("i64(%s)"):format(value == math.mininteger and "1ull << 63" or value) end
+    if value == math.mininteger and math.type(value) == "integer" then return "i64(1ull << 63)" end
+    if math.type(value) == "integer" then return ("i64(%d)"):format(value) end
     if value ~= value or math.abs(value) == math.huge then
         return ("real(bit_cast<f32>(0x%xu))"):format((("I4"):unpack(("f"):pack(value))))
     end
-    local short = ("%.15g"):format(value)
-    return ("real(%s)"):format(((tonumber(short) == value and short or ("%.17g"):format(value)):gsub("^%-?%d+$", "%0.0")))
+    local digits = tonumber(("%.15g"):format(value)) == value and "%.15g" or "%.17g"
+    return ("real(%s)"):format((digits:format(value):gsub("^%-?%d+$", "%0.0")))
 end
 
 ---@param node Node an elementwise one

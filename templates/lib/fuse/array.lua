@@ -69,7 +69,8 @@ function Array.__index(self, name)
     return type(name) == "string" and array.find(name) or graph.fail "an array cannot be indexed; use slice"
 end
 
-for event, name in pairs { add = "add", sub = "sub", mul = "mul", div = "div", pow = "pow", idiv = "floor_div", mod = "mod" } do
+for _, event in ipairs { "add", "sub", "mul", "div", "pow", "idiv", "mod" } do
+    local name = event == "idiv" and "floor_div" or event
     Array["__" .. event] = function(a, b) return array.functions[name](a, b) end
 end
 

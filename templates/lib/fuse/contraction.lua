@@ -22,7 +22,7 @@ local FOLDS = {
 
 local function contraction(fold, args, shape, maps, extents)
     local result, weak = operands.promote(args)
-    if not dtype.is_float(result) and (fold == "sum" or result == "bool") then result = fold == "sum" and "i64" or "i32" end
+    if not dtype.is_float(result) then result = fold == "sum" and "i64" or result == "bool" and "i32" or result end
     local type = arithmetic.type { dtype = result }
     return graph.add({
         op = "contraction", args = args, shape = shape, dtype = result, weak = weak, maps = maps, extents = extents,

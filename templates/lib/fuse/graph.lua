@@ -25,6 +25,7 @@ local expr = require "lib.expr"
 ---@field outputs Node[]
 ---@field stores Store[] in order
 ---@field contents table<Node, Node> of each ref, after the stores so far
+---@field customs table<Custom, integer> a number that tells each from the others
 ---@field label string? the function of the vocabulary that is running
 ---@field place string? where the expression last named one
 ---@field wants_integer Node? a real value that stood where an integer must
@@ -40,7 +41,8 @@ local tracing
 ---@return Graph g which is incomplete after an error
 ---@return any fault nil if there was none
 function graph.trace(build)
-    local g, outer = { nodes = {}, known = {}, outputs = {}, stores = {}, contents = {}, digest = 0 }, tracing
+    local g = { nodes = {}, known = {}, outputs = {}, stores = {}, contents = {}, customs = {}, digest = 0 }
+    local outer = tracing
     tracing = g
     local succeeded, fault = pcall(build, g)
     tracing = outer
@@ -62,10 +64,11 @@ end
 
 ---Refuses the expression, naming the line and the function.
 ---@param format string
+---@return any never
 function graph.fail(format, ...)
     local g = graph.current()
     local place = graph.place() or g.place -- a tail call leaves no trace on the stack
-    errors.refuse("%s%s%s", place and place .. " " or "", g.label and g.label .. ": " or "", format:format(...))
+    return errors.refuse("%s%s%s", place and place .. " " or "", g.label and g.label .. ": " or "", format:format(...))
 end
 
 ---@param list any[]

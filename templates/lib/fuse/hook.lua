@@ -7,6 +7,7 @@ local dtype = require "lib.dtype"
 local expr = require "lib.expr"
 local graph = require "lib.fuse.graph"
 local kernel = require "lib.fuse.kernel"
+local lists = require "lib.lists"
 local propagate = require "lib.fuse.propagate"
 local tile = require "lib.fuse.tile"
 local tiling = require "lib.fuse.tiling"
@@ -39,6 +40,7 @@ local CODE = cuda [[
 ]]
 
 local OVERHANG = 256 -- columns by which a host's tile may pass the edge
+local MOST_AHEAD = 8
 
 ---Whether a load is of a matrix, which comes from far away, and not of a vector that all rows or columns share.
 local function is_far(ix, point, row, column)
@@ -52,10 +54,7 @@ local function is_far(ix, point, row, column)
 end
 
 ---The registers in which `fetch` leaves a run.
----@param h Hook
----@param width integer
----@return integer
-function hook.words(h, width)
+local function words(h, width)
     local stage, bytes = h.stage, 0
     for _, read in ipairs(stage.reads) do
         local far = read.node ~= h.host and is_far(stage.ix, read.point, "c" .. #stage.shape - 1, "c" .. #stage.shape)
@@ -69,15 +68,16 @@ end
 ---@param width integer
 ---@param registers integer
 ---@return integer
-function hook.ahead(h, width, registers) return math.max(1, math.min(registers // math.max(hook.words(h, width), 1), 8)) end
+function hook.ahead(h, width, registers)
+    return math.max(1, math.min(registers // math.max(words(h, width), 1), MOST_AHEAD))
+end
+
+local function results(h) return lists.map(h.stage.targets, function(target) return target.node end) end
 
 ---The nodes that depend on the host's value.
 local function descendants(h)
-    local roots, found = {}, { [h.host] = true }
-    for i, target in ipairs(h.stage.targets) do
-        roots[i] = target.node
-    end
-    for _, node in pairs(graph.ancestors(roots, true)) do
+    local found = { [h.host] = true }
+    for _, node in pairs(graph.ancestors(results(h), true)) do
         for _, arg in ipairs(node.expansion and { node.expansion } or node.args) do
             found[node] = found[node] or found[arg]
         end
@@ -93,14 +93,16 @@ end
 ---@return Code
 function hook.code(plan, h, width)
     local shape, j = h.stage.shape, nil
-    local top = value.begin(plan, h.stage, function(_, node) return node == h.host and ("values[%s]"):format(j) or nil end)
+    local top = value.begin(plan, h.stage, function(_, node)
+        return node == h.host and ("values[%s]"):format(j) or nil
+    end)
     local ix, columns = top.site.ix, shape[#shape]
     local row, run = ix:variable("row", 0, 2.0 ^ 48), ix:counter("run", (columns + OVERHANG) // width)
     top.site.pinned, j = descendants(h), ix:counter("j", width)
     local runs = access.runs(top, { row, run }, j, width, "loaded.%s")
     runs.early = function(point) return is_far(ix, point, "^row$", "^run$") end
 
-    local rows = { table.unpack(shape, 1, #shape - 1) }
+    local rows = lists.copy(shape, 1, #shape - 1)
     local frame, coordinates = tile.unravel(ix, row, rows), {}
     frame[#shape] = ix(run * width + j)
     for d, coordinate in ipairs(frame) do
@@ -119,11 +121,10 @@ function hook.code(plan, h, width)
             runs.element:add(("values[%s] = %s ? %s : 0;"):format(j, runs.element:within { bounds[1] }, result))
         end
     end
-    local members = {}
-    for i, loaded in ipairs(runs.declared) do
-        members[i] = ("%s %s;"):format(loaded.type, loaded.name)
-    end
-    return CODE { top = top.lines, members = members, loads = runs.loads.lines, body = access.body(runs), width = width }
+    return CODE {
+        top = top.lines, loads = runs.loads.lines, body = access.body(runs), width = width,
+        members = lists.map(runs.declared, function(loaded) return ("%s %s;"):format(loaded.type, loaded.name) end),
+    }
 end
 
 ---What a tile of the host's value becomes, and the tiles that it needs for that.
@@ -139,10 +140,8 @@ function hook.tiles(ix, h, rows, columns)
         t.counts[d] = d == #shape and columns or d == #shape - 1 and rows or 1
         t.blocks[d] = expr.ceil_div(extent, t.counts[d])
     end
-    local spans, nodes = tiling.tile(ix, t), {}
-    for i, target in ipairs(h.stage.targets) do
-        nodes[i] = target.node
-    end
+    local spans, nodes = tiling.tile(ix, t), results(h)
+    ---@type Placed[]?, Placed[]?, TileRefusal?
     local made, needs, refusal = { { node = nodes[1], tile = spans } }, nil, nil
     if h.places then made, refusal = propagate.push(ix, { { node = h.host, tile = spans } }, nodes) end
     if made then needs, refusal = propagate.pull(ix, made, { relaxed = true, leaves = h.stage.memory }) end

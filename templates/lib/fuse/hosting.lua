@@ -3,6 +3,7 @@ local Schedule = require "lib.fuse.stages"
 local errors = require "lib.errors"
 local graph = require "lib.fuse.graph"
 local kernel = require "lib.fuse.kernel"
+local lists = require "lib.lists"
 local propagate = require "lib.fuse.propagate"
 local reference = require "lib.fuse.reference"
 local settings = require "lib.core.settings"
@@ -27,14 +28,6 @@ local hosting = { SUMS = "whole_sums", OPERAND = "new_operand" }
 
 ---@type AttributeSpec
 hosting.epilogue = { "epilogue", type = "text", default = "", doc = "a Lua function of the sums, or its name" }
-
-local function filter(list, wanted)
-    local kept = {}
-    for _, item in ipairs(list) do
-        kept[#kept + 1] = wanted(item) and item or nil
-    end
-    return kept
-end
 
 local function reads_in_place(stage, host)
     local own = tile.key(stage.ix, stage.point, host.shape)
@@ -73,7 +66,8 @@ local function inline_epilogue(traced, outputs)
     for _, earlier in ipairs(before) do
         if earlier.memory[host] then return nil end
     end
-    return places and reads_in_place(stage, host) and { stage = stage, host = host, places = places, before = before, after = {} }
+    if not (places and reads_in_place(stage, host)) then return nil end
+    return { stage = stage, host = host, places = places, before = before, after = {} }
 end
 
 ---Any other has the sums stored in f32, and follows as kernels of its own.
@@ -88,7 +82,8 @@ local function settle_prologue(name, fusion, float)
     local traced = fusion.traced.prologue
     local host, results = traced.host, traced.graph.outputs
     if results[2] or graph.text(results[1].shape) ~= graph.text(host.shape) then
-        errors.refuse("%s: prologue must return one array of the shape of %s, %s", name, host.name, graph.text(host.shape))
+        errors.refuse("%s: prologue must return one array of the shape of %s, %s", name, host.name,
+            graph.text(host.shape))
     end
     local targets = { { node = results[1], memory = { symbol = hosting.OPERAND, dtype = float, shape = host.shape } } }
     local schedule = Schedule.new("prologue", traced.real)
@@ -97,15 +92,66 @@ local function settle_prologue(name, fusion, float)
     fusion.prologue_pass, traced.outputs = Schedule.new("prologue", traced.real):all(traced.graph, targets), targets
 end
 
+local function inputs_of(op, p)
+    local all = type(op.tensors) == "function" and op.tensors(p) or op.tensors
+    return lists.filter(all, function(tensor) return tensor[1] ~= "output" end)
+end
+
+---The names that the problem gives to the expressions.
+local function foreign_names(asked, expressions)
+    local names = {}
+    for name in (signature.setting(asked, "inputs") or ""):gmatch "([%w_]+)%s*[:%[]" do
+        names[#names + 1] = name
+    end
+    for _, expression in ipairs(expressions) do
+        names = lists.join(names, lists.copy(expression.parameters, 2))
+    end
+    return names
+end
+
 ---Binds the op as if it had no expressions, for its sizes and its dtype.
-local function bind_alone(asked, bind, op, tensors, spec, foreign)
-    local names, request = spec.tensors, {}
+local function bind_alone(asked, bind, op, spec, foreign)
+    local request = {}
     for field, item in pairs(asked.request) do
         request[field] = item
     end
-    request.args = filter(request.args, function(arg) return settings.resolve(arg.name, names) == arg.name end)
-    local own = filter(asked.settings, function(setting) return not foreign[setting.name] end)
-    return bind({ name = asked.name, settings = own, request = request }, setmetatable({ tensors = tensors }, { __index = op }))
+    request.args = lists.filter(request.args, function(arg) return lists.has(spec.tensors, arg.name) end)
+    local own = lists.filter(asked.settings, function(setting) return not lists.has(foreign, setting.name) end)
+    local alone = setmetatable({ tensors = function(p) return inputs_of(op, p) end }, { __index = op })
+    return bind({ name = asked.name, settings = own, request = request }, alone)
+end
+
+---Another tensor's extent may be a dimension of the host's if it lines up with that, or else if it leads.
+local function guesses_for(rows, sizes)
+    local function lined_up(declared, axis)
+        local dim = rows[#rows + 1 - (#declared.shape - axis)]
+        return axis < #declared.shape and sizes[dim] == declared.shape[axis] and dim or nil
+    end
+    local function leading(declared, axis)
+        local dim = rows[#rows]
+        return lined_up(declared, axis) or axis == 1 and declared.shape[1] == sizes[dim] and dim or nil
+    end
+    return { lined_up, leading, function() return nil end }
+end
+
+local function usual_shape(name, expression)
+    local shape = expression.host.shape
+    return name == "bias" and { shape[#shape] } or shape
+end
+
+---Decides where each expression runs.
+local function settle(asked, fusion, float)
+    local traced = fusion.traced.epilogue
+    fusion.outputs = signature.outputs(traced, float, true)
+    for attribute, each in pairs(fusion.traced) do
+        if each.graph.stores[1] then errors.refuse("%s: %s cannot swap; only fuse can", asked.name, attribute) end
+    end
+    fusion.epilogue = signature.insist(asked, "epilogue", function()
+        return inline_epilogue(traced, fusion.outputs) or separate_epilogue(traced, fusion.outputs)
+    end)
+    if fusion.traced.prologue then
+        signature.insist(asked, "prologue", function() return settle_prologue(asked.name, fusion, float) or true end)
+    end
 end
 
 ---@param op Op whose `dims` are a list
@@ -116,78 +162,42 @@ function hosting.specialize(op, spec)
         local prologue = spec.operand and signature.expression(asked, "prologue")
         local epilogue = signature.expression(asked, "epilogue", spec.always and "copy" or nil)
         if not epilogue then return nil end
-        local expressions, taken, foreign = prologue and { prologue, epilogue } or { epilogue }, {}, {}
-        for _, name in ipairs(settings.names(op.attributes, settings.names(op.dims --[[@as table]]))) do
-            taken[name] = true
-        end
-        for name in (signature.setting(asked, "inputs") or ""):gmatch "([%w_]+)%s*[:%[]" do
-            foreign[name] = not taken[name]
-        end
-        local described = foreign[spec.bias]
-        for _, expression in ipairs(expressions) do
-            for i = 2, #expression.parameters do
-                foreign[expression.parameters[i]] = not taken[expression.parameters[i]]
-            end
-        end
+        local expressions, dims = prologue and { prologue, epilogue } or { epilogue }, op.dims --[[@as DimSpec[] ]]
+        local taken = settings.names(op.attributes, settings.names(dims))
+        local foreign = lists.filter(foreign_names(asked, expressions), function(name)
+            return not lists.has(taken, name)
+        end)
 
-        local function tensors_for(values)
-            local all = type(op.tensors) == "function" and op.tensors(values) or op.tensors
-            return filter(all, function(tensor) return tensor[1] ~= "output" end)
-        end
-        local call = bind_alone(asked, bind, op, tensors_for, spec, foreign)
+        local call = bind_alone(asked, bind, op, spec, foreign)
         local p, rows, sizes = call.values, {}, {}
-        local tensors = filter(tensors_for(p), function(tensor) return tensor[1] ~= spec.bias end)
-        for _, tensor in ipairs(tensors) do
-            taken[tensor[1]] = true
-        end
+        local tensors = lists.filter(inputs_of(op, p), function(tensor) return tensor[1] ~= spec.bias end)
         for _, dim in ipairs(call.dims) do
-            if settings.resolve(dim[1], spec.rows) == dim[1] and not dim.absent then
+            if lists.has(spec.rows, dim[1]) and not dim.absent then
                 rows[#rows + 1], sizes[dim[1]] = dim[1], p[dim[1]]
             end
         end
-        local function shape_with(columns) return table.move({ p[columns] }, 1, 1, #rows + 1, { table.unpack(rows) }) end
-        epilogue.host = { symbol = hosting.SUMS, dtype = "f32", shape = shape_with(spec.columns) }
+        epilogue.host = { symbol = hosting.SUMS, dtype = "f32", shape = lists.join(rows, { p[spec.columns] }) }
         if prologue then
-            prologue.host = { symbol = spec.operand, tensor = spec.operand, dtype = p.dtype, shape = shape_with(spec.depth), strided = true }
+            local name, shape = assert(spec.operand), lists.join(rows, { p[spec.depth] })
+            prologue.host = { symbol = name, tensor = name, dtype = p.dtype, shape = shape, strided = true }
         end
-        local has_bias = described or p.has[spec.bias] or filter(asked.request.args, function(arg) return arg.name == spec.bias end)[1]
-        if spec.bias and has_bias and settings.resolve(spec.bias, { table.unpack(epilogue.parameters, 2) }) ~= spec.bias then
-            epilogue.addend = spec.bias
+        if spec.bias and not lists.has(lists.copy(epilogue.parameters, 2), spec.bias) then
+            local passed = lists.filter(asked.request.args, function(arg) return arg.name == spec.bias end)[1]
+            epilogue.addend = (passed or p.has[spec.bias] or lists.has(foreign, spec.bias)) and spec.bias or nil
         end
 
-        local function lined_up(declared, axis)
-            local dim = rows[#rows + 1 - (#declared.shape - axis)]
-            return axis < #declared.shape and sizes[dim] == declared.shape[axis] and dim or nil
-        end
-        local function leading(declared, axis)
-            return lined_up(declared, axis) or axis == 1 and declared.shape[1] == sizes[rows[#rows]] and rows[#rows] or nil
-        end
         local fusion = signature.trace(asked, {
-            expressions = expressions, sizes = sizes, float = p.dtype, taken = taken,
-            usual = function(name, expression)
-                local shape = expression.host.shape
-                return name == "bias" and { shape[#shape] } or shape
-            end,
-            guesses = { lined_up, leading, function() return nil end },
+            expressions = expressions, sizes = sizes, float = p.dtype, taken = settings.names(tensors, taken),
+            usual = usual_shape, guesses = guesses_for(rows, sizes),
         })
-
-        local traced = fusion.traced.epilogue
-        fusion.outputs = signature.outputs(traced, p.dtype, true)
-        for attribute, each in pairs(fusion.traced) do
-            if each.graph.stores[1] then errors.refuse("%s: %s cannot swap; only fuse can", asked.name, attribute) end
-        end
-        fusion.epilogue = signature.insist(asked, "epilogue", function()
-            return inline_epilogue(traced, fusion.outputs) or separate_epilogue(traced, fusion.outputs)
-        end)
-        if prologue then
-            signature.insist(asked, "prologue", function() return settle_prologue(asked.name, fusion, p.dtype) or true end)
-        end
-
-        local dims = {}
-        for i, dim in ipairs(op.dims --[[@as table]]) do
-            dims[i] = sizes[dim[1]] and not fusion.dynamic and setmetatable({ dim[1], dynamic = false }, { __index = dim }) or dim
-        end
-        local extended = signature.extend(asked, op, fusion, { dims = dims, tensors = tensors })
+        settle(asked, fusion, p.dtype)
+        local extended = signature.extend(asked, op, fusion, {
+            tensors = tensors,
+            dims = lists.map(dims, function(dim)
+                local pinned = sizes[dim[1]] and not fusion.dynamic
+                return pinned and setmetatable({ dim[1], dynamic = false }, { __index = dim }) or dim
+            end),
+        })
         if #expressions == 1 and epilogue.text == "copy" then extended.settled.graph = "" end
         return extended
     end

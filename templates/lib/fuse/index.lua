@@ -7,7 +7,7 @@ local expr = require "lib.expr"
 ---@field atom Expr
 ---@field factor integer
 
----@class Form
+---@class IndexForm
 ---@field id integer
 ---@field constant integer
 ---@field terms Term[] in the order of their atoms' ids; an atom has one, which is itself
@@ -17,7 +17,7 @@ local expr = require "lib.expr"
 ---@field size number its nodes, if it were written out as a tree
 
 ---@class Index
----@field forms table<Expr, Form>
+---@field forms table<Expr, IndexForm>
 ---@field known table<string, Expr> by a variable's name, or a key made of ids
 ---@field count integer
 ---@field scalars table<string, Node> the values of the graph that variables stand for
@@ -29,12 +29,14 @@ Index.__index = Index
 local LARGEST_EXTENT, LIMIT = 2.0 ^ 48, 2.0 ^ 63
 
 ---@return Index
-function Index.new() return setmetatable({ forms = {}, known = {}, count = 0, scalars = {}, integers = {} }, Index) end
+function Index.new()
+    return setmetatable({ forms = {}, known = {}, count = 0, scalars = {}, integers = {} }, Index --[[@as table]])
+end
 
 local function gcd(a, b) return b == 0 and math.abs(a) or gcd(b, a % b) end
 
 ---@param e Int simplified
----@return Form
+---@return IndexForm
 function Index:form(e)
     return self.forms[e] or { constant = e, terms = {}, low = e + 0.0, high = e + 0.0, uses = {}, size = 1 }
 end
@@ -55,12 +57,16 @@ end
 
 local function key_of(ix, e) return ix.forms[e] and "#" .. ix.forms[e].id or tostring(e) end
 
+local function alone(e, low, high)
+    return { constant = 0, terms = { { atom = e, factor = 1 } }, low = low + 0.0, high = high + 0.0 }
+end
+
 local function atom(ix, op, a, b, low, high)
     if low == high and math.abs(low) < 2.0 ^ 53 then return math.tointeger(low) end
     local key = key_of(ix, a) .. op .. key_of(ix, b)
     if ix.known[key] then return ix.known[key] end
     local e = expr.operation(op, a, b)
-    return register(ix, key, e, { constant = 0, terms = { { atom = e, factor = 1 } }, low = low, high = high }, { a, b })
+    return register(ix, key, e, alone(e, low, high), { a, b })
 end
 
 ---Declares a variable. One that is never declared counts as a dimension.
@@ -71,7 +77,7 @@ end
 function Index:variable(name, low, high)
     if low == high then return math.tointeger(low) --[[@as integer]] end
     local e = expr.variable(name)
-    local form = { constant = 0, terms = { { atom = e, factor = 1 } }, low = low + 0.0, high = high + 0.0 }
+    local form = alone(e, low, high)
     form.uses = { [name] = true }
     return self.known[name] or register(self, name, e, form, {})
 end
@@ -134,14 +140,17 @@ end
 
 local function scaled(ix, a, factor) return sum(ix, 0, { { atom = a, factor = factor } }) end
 
-local function added(ix, a, b, factor) return sum(ix, 0, { { atom = a, factor = 1 }, { atom = b, factor = factor } }) end
+local function added(ix, a, b, times) return sum(ix, 0, { { atom = a, factor = 1 }, { atom = b, factor = times } }) end
 
 ---Writes `a` as m * whole + rest, with all that m divides in `whole`.
 local function separate(ix, a, m)
     local form, whole, rest = ix:form(a), {}, {}
     for _, term in ipairs(form.terms) do
-        local divisible = term.factor % m == 0
-        table.insert(divisible and whole or rest, divisible and { atom = term.atom, factor = term.factor // m } or term)
+        if term.factor % m == 0 then
+            whole[#whole + 1] = { atom = term.atom, factor = term.factor // m }
+        else
+            rest[#rest + 1] = term
+        end
     end
     return sum(ix, form.constant // m, whole), sum(ix, form.constant % m, rest)
 end

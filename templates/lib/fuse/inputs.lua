@@ -20,13 +20,13 @@ local function read_one(item, dynamic, float)
     local type, extents, flag
     name, type, extents, flag = item:match "^([%a_][%w_]*):?(%w*)%[(.-)%](.*)$"
     if not name or flag ~= "" and flag ~= ":strided" then return nil end
-    local declared = { name = name, dtype = type == "" and float or dtype.parse(type), shape = {}, strided = flag ~= "" }
+    local declared = { name = name, dtype = type == "" and float or dtype.parse(type), shape = {} }
     for extent in (extents == "" and "" or extents .. ","):gmatch "(.-)," do
         local number = extent:find "^%d+$" and #extent < 15 and math.tointeger(tonumber(extent))
         if not number and not dynamic[extent] then return nil end
         table.insert(declared.shape, number or extent)
     end
-    declared.strided = declared.strided and #declared.shape > 1
+    declared.strided = flag ~= "" and #declared.shape > 1
     return declared.dtype and declared
 end
 
@@ -44,9 +44,11 @@ function inputs.read(op, text, dynamic, float)
         if not declared then
             errors.refuse("%s: inputs has %s; expected the like of x:bf16[%s,64], eps:real or shift:int", op,
                 errors.quote(item), next(dynamic) or 8)
+        elseif all[declared.name] then
+            errors.refuse("%s: inputs has %s twice", op, declared.name)
+        else
+            all[declared.name] = declared
         end
-        if all[declared.name] then errors.refuse("%s: inputs has %s twice", op, declared.name) end
-        all[declared.name] = declared
     end
     return all
 end
@@ -56,8 +58,8 @@ end
 function inputs.write(list)
     local items = {}
     for i, declared in ipairs(list) do
-        local what = declared.scalar or declared.dtype .. graph.text(declared.shape) .. (declared.strided and ":strided" or "")
-        items[i] = declared.name .. ":" .. what
+        local what = declared.scalar or declared.dtype .. graph.text(declared.shape)
+        items[i] = declared.name .. ":" .. what .. (declared.strided and ":strided" or "")
     end
     return table.concat(items, ",")
 end

@@ -5,6 +5,7 @@ local arithmetic = require "lib.fuse.arithmetic"
 local cuda = require "lib.template"
 local expr = require "lib.expr"
 local graph = require "lib.fuse.graph"
+local lists = require "lib.lists"
 local tile = require "lib.fuse.tile"
 local tiling = require "lib.fuse.tiling"
 local value = require "lib.fuse.value"
@@ -16,7 +17,8 @@ local TEAM = cuda [[
     template <u32 lanes, u32 apart, class T, class Fold> __device__ __forceinline__ T over_team(T x, Fold fold) {
         constexpr u32 end = lanes * apart, step = apart > 32 ? apart : 32;
         #pragma unroll
-        for (u32 reach = apart; reach < end && reach < 32; reach *= 2) x = fold(x, warp_shuffle(x, threadIdx.x ^ reach));
+        for (u32 reach = apart; reach < end && reach < 32; reach *= 2)
+            x = fold(x, warp_shuffle(x, threadIdx.x ^ reach));
         if constexpr (end > step) {
             T* const all = (T*)shared_memory();
             sync_block();
@@ -102,23 +104,16 @@ local function reduce(block, node, point)
 end
 
 local function offset_by(ix, spans, coordinates)
-    local point = {}
-    for d, span in ipairs(spans) do
-        point[d] = ix(span.first + coordinates[d])
-    end
-    return point
+    return lists.map(spans, function(span, d) return ix(span.first + coordinates[d]) end)
 end
 
 ---Starts to bring the tiles that run across the frame into shared memory. Returns the code that completes that.
 local function stage_tiles(block, spans)
     local top, site, offset, stores = block.top, block.top.site, 0, {}
     for _, need in ipairs(block.t.staged[1] and assert(tiling.turned(site.ix, site.stage, spans)) or {}) do
-        local name, type, extents = top:fresh "turned", arithmetic.type(need.node), {}
-        for d, span in ipairs(need.tile) do
-            extents[d] = span.count
-        end
+        local name, type = top:fresh "turned", arithmetic.type(need.node)
         top:add(("%s* const %s = (%s*)(shared_memory() + %d);"):format(type, name, type, offset))
-        local sweep = tiling.sweep(extents, block.t.lanes, block.t.width)
+        local sweep = tiling.sweep(tile.counts(need.tile), block.t.lanes, block.t.width)
         local loads, rest = go_over(block, sweep, function(runs, coordinates, bound)
             local point, scope = tile.point(offset_by(site.ix, need.tile, coordinates)), runs.element
             local place = scope:index(tile.ravel(site.ix, tile.point(coordinates), tiling.padded(need.tile)))
@@ -128,7 +123,7 @@ local function stage_tiles(block, spans)
         top:add(loads)
         table.insert(stores, rest)
         table.insert(block.staged, { node = need.node, tile = need.tile, name = name })
-        offset = offset + expr.round_up(expr.product(tiling.padded(need.tile)), 4) * tiling.staged_size(site.stage, need.node)
+        offset = offset + tiling.staged_bytes(site.stage, need)
     end
     return stores[1] and { stores, "sync_block();" } or {}
 end
@@ -154,7 +149,10 @@ end
 ---@param refusal TileRefusal?
 ---@return string[]
 function kernel.describe(ix, stage, needs, refusal)
-    if refusal then return { "// Its inputs are found element by element, as pull refuses the tile.", "// " .. refusal.text:gsub("[%c\\]", " ") } end
+    if refusal then
+        local why = refusal.text:gsub("[%c\\]", " ")
+        return { "// Its inputs are found element by element, as pull refuses the tile.", "// " .. why }
+    end
     local lines = {}
     for i, need in ipairs(needs --[[@as Placed[] ]]) do
         local memory = stage.memory[need.node] or need.node.memory
@@ -168,7 +166,7 @@ local function declare_grid(top, t, spans)
     local inner = 1
     for d = #spans, 1, -1 do
         if expr.is_symbolic(spans[d].first) then
-            local outermost = graph.volume { table.unpack(t.blocks, 1, d - 1) } == 1
+            local outermost = graph.volume(lists.copy(t.blocks, 1, d - 1)) == 1
             top:add(("const int g%d = blockIdx.x%s%s;"):format(d - 1,
                 inner == 1 and "" or (" / u32(%s)"):format(top:index(inner)),
                 outermost and "" or (" %% u32(%s)"):format(top:index(t.blocks[d]))))
@@ -196,17 +194,16 @@ function kernel.add(plan, name, stage, t)
     local heading = { ("// A block makes the tile %s of %s."):format(tile.text(ix, spans), graph.text(stage.shape)) }
     heading[2] = kernel.describe(ix, stage, tiling.needs(ix, stage, spans))
     declare_grid(top, t, spans)
-    top:add((teams == 1 and "const int lane = threadIdx.x;"
-        or stage.interleaved and "const int team = threadIdx.x %% %d, lane = threadIdx.x / %d;"
-        or "const int team = threadIdx.x / %d, lane = threadIdx.x %% %d;"):format(
-        stage.interleaved and teams or t.lanes, stage.interleaved and teams or t.lanes))
+    top:add(teams == 1 and "const int lane = threadIdx.x;"
+        or stage.interleaved and ("const int team = threadIdx.x %% %d, lane = threadIdx.x / %d;"):format(teams, teams)
+        or ("const int team = threadIdx.x / %d, lane = threadIdx.x %% %d;"):format(t.lanes, t.lanes))
 
-    local rows = { table.unpack(t.counts, 1, outer) }
+    local rows = lists.copy(t.counts, 1, outer)
     local row, staging = tile.unravel(ix, team, rows), stage_tiles(block, spans)
     local loads, rest = go_over(block, t.sweep, function(runs, coordinates, bound)
-        local all = table.move(coordinates, 1, #coordinates, outer + 1, table.move(row, 1, outer, 1, {}))
-        local point = tile.point(offset_by(ix, spans, all))
-        local bounds = { bound, { index = team, limit = expr.product(rows) }, table.unpack(access.bounds(point, stage.shape)) }
+        local point = tile.point(offset_by(ix, spans, lists.join(row, coordinates)))
+        local in_tile = { bound, { index = team, limit = expr.product(rows) } }
+        local bounds = lists.join(in_tile, access.bounds(point, stage.shape))
         for _, target in ipairs(stage.targets) do
             value.store(runs, target, point, bounds)
         end

@@ -1,15 +1,15 @@
 -- The operations that move elements and change none, and those that make an array from nothing.
-local cast = require("lib.fuse.arithmetic").functions.cast
+local arithmetic = require "lib.fuse.arithmetic"
 local dtype = require "lib.dtype"
 local expr = require "lib.expr"
 local graph = require "lib.fuse.graph"
+local lists = require "lib.lists"
 local operands = require "lib.fuse.operands"
 
 local F = {}
 
 local array, integer, list, text, fixed = operands.array, operands.integer, operands.list, graph.text, graph.fixed
-
-local function copy(shape) return table.move(shape, 1, #shape, 1, {}) end
+local cast, copy = arithmetic.functions.cast, lists.copy
 
 ---A node of the dtype of its first operand.
 local function moved(node, ...)
@@ -187,7 +187,7 @@ local function window(x, size, what)
 end
 
 local function with_starts(args, starts)
-    return table.move(list(starts, "starts", operands.start, #args[1].shape), 1, #args[1].shape, #args + 1, args)
+    return lists.join(args, list(starts, "starts", operands.start, #args[1].shape))
 end
 
 function F.dynamic_slice(x, starts, size)
@@ -234,6 +234,7 @@ end
 function F.split(x, axis, sizes)
     x = array(x)
     axis = operands.axis(axis, #x.shape)
+    ---@type Int[], Int[]
     local start, stop = list(x.shape, "", function() return 0 end), copy(x.shape)
     sizes, stop[axis] = list(sizes, "sizes", function(size) return integer(size, "a size", 0) end), 0
     local total = 0
@@ -244,7 +245,8 @@ function F.split(x, axis, sizes)
     return table.unpack(list(sizes, "", function(size)
         start[axis], stop[axis] = stop[axis], stop[axis] + size
         local piece = F.slice(x, start, stop)
-        return moved({ op = "split", args = { x }, shape = piece.shape, axis = axis, expansion = piece }, axis, piece.id)
+        local node = { op = "split", args = { x }, shape = piece.shape, axis = axis, expansion = piece }
+        return moved(node, axis, piece.id)
     end))
 end
 
@@ -272,7 +274,8 @@ end
 function F.get(ref, starts, size)
     local now, _, place = view(ref, starts or {}, size or {})
     place = F.reshape(place, now.shape)
-    return now == place and now or moved({ op = "access", args = { place }, shape = now.shape, expansion = now }, now.id)
+    if now == place then return now end
+    return moved({ op = "access", args = { place }, shape = now.shape, expansion = now }, now.id)
 end
 
 function F.swap(ref, value, starts, size)

@@ -41,9 +41,9 @@ end
 ---@return integer
 function operands.integer(value, what, low, high)
     local integer = type(value) == "number" and math.tointeger(value)
-    if integer and integer >= low and integer <= (high or 1 << 48) then return integer end
-    return graph.fail("%s is %s; expected a whole number from %d%s", what, kind(value), low,
-        high and " to " .. high or "") --[[@as integer]]
+    if integer and integer >= low and integer <= (high or (1 << 48)) then return integer end
+    local range = high and ("%d to %d"):format(low, high) or low
+    return graph.fail("%s is %s; expected a whole number from %s", what, kind(value), range)
 end
 
 ---@generic T

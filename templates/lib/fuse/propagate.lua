@@ -1,25 +1,29 @@
--- Pull and push: the rules of lib/fuse/rules.lua, applied to a whole graph. Both return nil and a refusal where they fail.
+-- Pull and push: the rules of lib/fuse/rules.lua, applied to a whole graph. Where they fail, they return a refusal.
 local graph = require "lib.fuse.graph"
 local rules = require "lib.fuse.rules"
 local tile = require "lib.fuse.tile"
 
-local propagate = { MAX_TILES = 16384 }
+local propagate = {}
+
+local MOST_TILES = 16384
 
 ---@class Placed
 ---@field node Node
 ---@field tile Tile
 
----@class Walk
+---@class Backwards
 ---@field exact boolean? look inside expansions, and give no operand more than is read of it
+---@field spent integer? tiles that count against the limit already
 ---@field visit fun(node: Node, tiles: Tile[]): boolean once for each node, with all its tiles; true goes on past it
 ---@field across (fun(node: Node, spans: Tile): Tile[]?)? in place of a node's own rule
 
 ---Goes backwards from some tiles. Those of a node that agree are merged, and the others each carried on.
 ---@param ix Index
 ---@param roots Placed[]
----@param walk Walk
+---@param walk Backwards
+---@return integer spent
 function propagate.backwards(ix, roots, walk)
-    local reached, last, count = {}, 0, 0
+    local reached, last, count = {}, 0, walk.spent or 0
     local function reach(node, spans, stages)
         local entry = reached[node.id] or { node = node, keys = {} }
         local key = tile.key(ix, spans, node.shape)
@@ -27,8 +31,8 @@ function propagate.backwards(ix, roots, walk)
             entry.keys[key], count = table.move(spans, 1, #spans, 1, {}), count + 1
             entry[#entry + 1] = entry.keys[key]
         end
-        if count > propagate.MAX_TILES then
-            tile.refuse("paths_disagree", "the paths need more than %d different tiles", propagate.MAX_TILES)
+        if count > MOST_TILES then
+            tile.refuse("paths_disagree", "the paths need more than %d different tiles", MOST_TILES)
         end
         if stages then entry.keys[key].stages = math.max(stages, entry.keys[key].stages or stages) end
         reached[node.id], last = entry, math.max(last, node.id)
@@ -48,11 +52,12 @@ function propagate.backwards(ix, roots, walk)
             end
         end
     end
+    return count
 end
 
 ---@class PullOptions
 ---@field relaxed boolean? an input may have several tiles
----@field exact boolean? as in a Walk
+---@field exact boolean? as for `backwards`
 ---@field leaves table<Node, any>? nodes that count as inputs
 ---@field grid table<string, integer>? as for tile.admit
 

@@ -3,8 +3,11 @@
 local arithmetic = require "lib.fuse.arithmetic"
 local expr = require "lib.expr"
 local graph = require "lib.fuse.graph"
+local lists = require "lib.lists"
 
 local reference = {}
+
+local each = lists.map
 
 local function plain(node) return node.expansion and plain(node.expansion) or node end
 
@@ -19,30 +22,18 @@ end
 local function flat(coordinates, shape)
     local position = "i64(0)"
     for d, coordinate in ipairs(coordinates) do
-        position = ("(%s * %s + (%s))"):format(position, tostring(shape[d]), coordinate)
+        position = ("(%s * %s + (%s))"):format(position, shape[d], coordinate)
     end
     return position
 end
 
----@param memory Memory
----@param coordinates string[]
----@return string
-function reference.element(memory, coordinates)
+local function element(memory, coordinates)
     if memory.tensor then return ("%s(%s)"):format(memory.symbol, table.concat(coordinates, ", ")) end
     return ("%s[%s]"):format(memory.symbol, flat(coordinates, memory.shape))
 end
-local element = reference.element
-
-local function each(list, change)
-    local changed = {}
-    for d, item in ipairs(list) do
-        changed[d] = change(item, d)
-    end
-    return changed
-end
 
 local function clamped(read, start, extent, size)
-    return ("lesser(greater(%s, 0), %s - %s)"):format(read(start, {}), tostring(extent), tostring(size))
+    return ("lesser(greater(%s, 0), %s - %s)"):format(read(start, {}), extent, size)
 end
 
 local function mapped(map, at, folded)
@@ -65,17 +56,18 @@ function FORMULAS.rearrange(node, at, read) return read(node.args[1], mapped(nod
 function FORMULAS.reshape(node, at, read)
     local from = node.args[1].shape
     return read(node.args[1], each(from, function(extent, d)
-        local inner = expr.cuda(expr.product { table.unpack(from, d + 1) })
-        return ("%s / %s %% %s"):format(flat(at, node.shape), inner, tostring(extent))
+        local inner = expr.cuda(expr.product(lists.copy(from, d + 1)))
+        return ("%s / %s %% %s"):format(flat(at, node.shape), inner, extent)
     end))
 end
 
 function FORMULAS.slice(node, at, read)
-    return read(node.args[1], each(at, function(i, d) return ("%d + %d * %s"):format(node.start[d], node.step[d], i) end))
+    local start, step = node.start, node.step
+    return read(node.args[1], each(at, function(i, d) return ("%d + %d * %s"):format(start[d], step[d], i) end))
 end
 
 function FORMULAS.tile(node, at, read)
-    return read(node.args[1], each(at, function(i, d) return ("%s %% %s"):format(i, tostring(node.args[1].shape[d])) end))
+    return read(node.args[1], each(at, function(i, d) return ("%s %% %s"):format(i, node.args[1].shape[d]) end))
 end
 
 function FORMULAS.dynamic_slice(node, at, read)
@@ -86,26 +78,32 @@ end
 
 function FORMULAS.update(node, at, read)
     local update, type = node.args[2], arithmetic.type(node)
-    local inner = each(at, function(i, d) return i .. " - " .. clamped(read, node.args[2 + d], node.shape[d], update.shape[d]) end)
-    local tests = each(inner, function(i, d) return ("%s >= 0 && %s < %s && "):format(i, i, tostring(update.shape[d])) end)
-    return ("%strue ? %s(%s) : %s(%s)"):format(table.concat(tests), type, read(update, inner), type, read(node.args[1], at))
+    local inner = each(at, function(i, d)
+        return i .. " - " .. clamped(read, node.args[2 + d], node.shape[d], update.shape[d])
+    end)
+    local tests = each(inner, function(i, d) return ("%s >= 0 && %s < %s && "):format(i, i, update.shape[d]) end)
+    local new, old = read(update, inner), read(node.args[1], at)
+    return ("%strue ? %s(%s) : %s(%s)"):format(table.concat(tests), type, new, type, old)
 end
 
 function FORMULAS.concatenate(node, at, read)
+    local axis, type = node.axis, arithmetic.type(node)
     return table.concat(each(node.args, function(piece, k)
-        local inner = each(at, function(i, d) return d == node.axis and i .. " - " .. node.offsets[k] or i end)
-        return ("%s < %d ? %s(%s) : "):format(inner[node.axis], piece.shape[node.axis], arithmetic.type(node), read(piece, inner))
+        local inner = each(at, function(i, d) return d == axis and i .. " - " .. node.offsets[k] or i end)
+        return ("%s < %d ? %s(%s) : "):format(inner[axis], piece.shape[axis], type, read(piece, inner))
     end)) .. "0"
 end
 
 function FORMULAS.contraction(node, at, read)
     local type, folded = arithmetic.type(node), indices(#node.extents, "n%d")
-    local loops = each(folded, function(n, d) return ("for (i64 %s = 0; %s < %d; %s++) "):format(n, n, node.extents[d], n) end)
+    local loops = table.concat(each(folded, function(n, d)
+        return ("for (i64 %s = 0; %s < %d; %s++) "):format(n, n, node.extents[d], n)
+    end))
     local factors = each(node.args, function(arg, k)
         return ("%s(%s)"):format(type == "real" and type or "u64", read(arg, mapped(node.maps[k], at, folded)))
     end)
-    return ("[&] { %s a = %s; %s{ const %s b = %s; a = %s; } return a; }()"):format(type, node.first, table.concat(loops),
-        type, table.concat(factors, " * "), node.next)
+    local step = ("const %s b = %s; a = %s;"):format(type, table.concat(factors, " * "), node.next)
+    return ("[&] { %s a = %s; %s{ %s } return a; }()"):format(type, node.first, loops, step)
 end
 
 ---Adds loops that evaluate a graph.
@@ -119,16 +117,17 @@ function reference.add(plan, name, g, outputs, real)
     local write
 
     local function add_loop(shape, body)
-        local over = each(shape, function(extent, d) return ("i%d < %s"):format(d - 1, tostring(extent)) end)
+        local over = each(shape, function(extent, d) return ("i%d < %s"):format(d - 1, extent) end)
         loops = loops + 1
         if graph.volume(shape) == 0 then return end
         plan:loop { name = ("%s_reference_%d"):format(name, loops), over = over, body = { "using real = f64;", body } }
     end
 
+    local function rounded(node) return arithmetic.type(node) == "real" and real or arithmetic.type(node) end
+
     ---A node's own buffer, even if it is an input.
     local function copy_of(node)
-        local type = arithmetic.type(node)
-        local memory = { symbol = ("%s_value%d"):format(name, node.id), dtype = type == "real" and real or type, shape = node.shape }
+        local memory = { symbol = ("%s_value%d"):format(name, node.id), dtype = rounded(node), shape = node.shape }
         if not plan.parameters[memory.symbol] then
             plan:buffer(memory.symbol, memory.dtype, expr.substitute(expr.product(node.shape), plan.p))
             write(node, memory)
@@ -153,18 +152,20 @@ function reference.add(plan, name, g, outputs, real)
         local function evaluate(node)
             node = plain(node)
             if names[node] then return names[node] end
-            local type = arithmetic.type(node)
-            local at = each(node.shape, function(extent, d) return extent == 1 and "0" or all[#all - #node.shape + d] end)
+            local at = each(node.shape, function(n, d) return n == 1 and "0" or all[#all - #node.shape + d] end)
+            local is_leaf = not node.args[1] and node.op ~= "iota"
             local text
-            if memories[node] or not (node.args[1] or node.op == "iota") or node.op == "contraction" and node ~= plain(root) then
+            if memories[node] or is_leaf or node.op == "contraction" and node ~= plain(root) then
                 text = read(node, at)
             elseif node.op == "elementwise" then
-                text = arithmetic.apply(node, function(k, wanted) return arithmetic.convert(evaluate(node.args[k]), node.args[k], wanted) end)
+                text = arithmetic.apply(node, function(k, wanted)
+                    return arithmetic.convert(evaluate(node.args[k]), node.args[k], wanted)
+                end)
             else
                 text = FORMULAS[node.op](node, at, read)
             end
             names[node] = "v" .. node.id
-            lines[#lines + 1] = ("const %s %s = %s(%s);"):format(type, names[node], type == "real" and real or type, text)
+            lines[#lines + 1] = ("const %s v%d = %s(%s);"):format(arithmetic.type(node), node.id, rounded(node), text)
             return names[node]
         end
         if graph.volume(root.shape) == 0 then return end
@@ -181,7 +182,8 @@ function reference.add(plan, name, g, outputs, real)
     end
     for _, swapped in pairs(final) do
         local all, memory = indices(#swapped.ref.shape, "i%d"), swapped.ref.memory
-        add_loop(memory.shape, ("%s = %s(%s);"):format(element(memory, all), memory.dtype, element(swapped.contents, all)))
+        local contents = element(swapped.contents, all)
+        add_loop(memory.shape, ("%s = %s(%s);"):format(element(memory, all), memory.dtype, contents))
     end
 end
 

@@ -3,6 +3,7 @@
 local dtype = require "lib.dtype"
 local expr = require "lib.expr"
 local graph = require "lib.fuse.graph"
+local lists = require "lib.lists"
 local regroup = require "lib.fuse.regroup"
 local tile = require "lib.fuse.tile"
 
@@ -29,15 +30,7 @@ function rules.refuse(class, ix, node, spans, why, ...)
     tile.refuse(class, "%s from %s to %s, with the block %s: %s", node.label, table.concat(shapes, ", "),
         graph.text(node.shape), tile.text(ix, spans), why:format(...))
 end
-local refuse = rules.refuse
-
-local function each(spans, change)
-    local changed = {}
-    for d, span in ipairs(spans) do
-        changed[d] = change(span, d)
-    end
-    return changed
-end
+local refuse, each = rules.refuse, lists.map
 
 ---Takes a span for an axis of the result, which must agree with any that it has.
 local function merge(ix, node, result, axis, spans, d)
@@ -192,7 +185,7 @@ R.concatenate = {
             if not exact and tile.is_whole(ix, span, node.shape[axis]) then
                 own = tile.whole(extent)
             elseif aligned then
-                own.first = ix(expr.min(expr.max(own.first, 0), math.max(extent - 1, 0) // span.count * span.count))
+                own.first = ix(expr.min(expr.max(own.first, 0), expr.max(extent - 1, 0) // span.count * span.count))
             end
             return with(spans, axis, own)
         end)

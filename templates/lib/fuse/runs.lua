@@ -12,7 +12,9 @@ local RUNS = cuda [[
         using Part = typename Words<step * sizeof(T)>::Type;
         Part parts[count / step];
 
-        __device__ __forceinline__ T operator[](int j) const { return bit_cast<Vector<T, step>>(parts[j / step])[j % step]; }
+        __device__ __forceinline__ T operator[](int j) const {
+            return bit_cast<Vector<T, step>>(parts[j / step])[j % step];
+        }
 
         template <bool ragged, class Inside>
         __device__ __forceinline__ void read(const T* array, i64 offset, Inside inside) {
@@ -34,12 +36,15 @@ local RUNS = cuda [[
 
     template <class T, class Value>
     __device__ __forceinline__ Vector<T, 2> round_two(const T*, Value a, Value b) { return {T(a), T(b)}; }
-    __device__ __forceinline__ auto round_two(const f16*, f32 a, f32 b) { return bit_cast<Vector<f16, 2>>(pack_f16(a, b)); }
+    __device__ __forceinline__ auto round_two(const f16*, f32 a, f32 b) {
+        return bit_cast<Vector<f16, 2>>(pack_f16(a, b));
+    }
     __device__ __forceinline__ auto round_two(const bf16*, f32 a, f32 b) {
         return bit_cast<Vector<bf16, 2>>(pack_bf16(a, b));
     }
 
-    template <class T, int count, class Value> __device__ __forceinline__ Vector<T, count> round_run(const Value* values) {
+    template <class T, int count, class Value>
+    __device__ __forceinline__ Vector<T, count> round_run(const Value* values) {
         if constexpr (count == 1) return {T(*values)};
         else {
             Vector<Vector<T, 2>, count / 2> pairs;

@@ -1,13 +1,14 @@
 -- Gives an op the tensors, scalars and dimensions of the expressions in its problem.
 --
--- Nothing tells which extents of a caller's tensors could vary. So the expressions are traced with a few guesses at that,
--- from the boldest on, and the first that they only carry along stands. The last guess is that none can.
+-- Nothing tells which extents of a caller's tensors could vary. So the expressions are traced with a few guesses at
+-- that, from the boldest on, and the first that they only carry along stands. The last guess is that none can.
 local arithmetic = require "lib.fuse.arithmetic"
 local dtype = require "lib.dtype"
 local errors = require "lib.errors"
 local expr = require "lib.expr"
 local graph = require "lib.fuse.graph"
 local inputs = require "lib.fuse.inputs"
+local lists = require "lib.lists"
 local settings = require "lib.core.settings"
 local tile = require "lib.fuse.tile"
 local trace = require "lib.fuse.trace"
@@ -23,9 +24,9 @@ local trace = require "lib.fuse.trace"
 ---@field expressions Expression[]
 ---@field sizes table<string, integer> of the dimensions that may stay dynamic
 ---@field float string the dtype of a tensor that nothing describes
----@field usual fun(name: string, expression: Expression): (integer|string)[] and its shape
+---@field usual fun(name: string, expression: Expression): table and its shape
 ---@field guesses (fun(declared: Declared, axis: integer): string?)[] the dimension that a tensor's extent may be
----@field taken table<string, any> names that the op has its own use for
+---@field taken string[] names that the op has its own use for
 
 ---@class Traced
 ---@field graph Graph
@@ -49,7 +50,12 @@ signature.attributes = {
     { "graph", type = "text", default = "", doc = "a hash of what they compute, which Kiln sets" },
 }
 
-local function blame(op, fault) errors.refuse("%s: %s", op, tostring(fault)) end
+---@return any never
+local function blame(op, fault) return errors.refuse("%s: %s", op, tostring(fault)) end
+
+---@param name string of a tensor
+---@return boolean
+function signature.is_output(name) return name:find "^output%d*$" ~= nil end
 
 ---Calls `work`, and turns a refusal of its tiles into one of the call.
 ---@generic T
@@ -84,21 +90,25 @@ function signature.expression(asked, attribute, default)
     return { attribute = attribute, text = text, parameters = parameters or blame(asked.name, fault) }
 end
 
+local function stated(asked, setting)
+    return inputs.read(asked.name, signature.setting(asked, "inputs") or "", setting.sizes, setting.float)
+end
+
 ---What the call says of each name that an expression could use.
 local function offers(asked, setting, wanted)
-    local offered = inputs.read(asked.name, signature.setting(asked, "inputs") or "", setting.sizes, setting.float)
-    local described = false
+    local offered, described = stated(asked, setting), false
     for _, arg in ipairs(asked.request.args) do
-        local open = not offered[arg.name] and not setting.taken[arg.name] and arg.name:find "^[%a_][%w_]*$"
+        local open = not offered[arg.name] and not lists.has(setting.taken, arg.name)
+            and arg.name:find "^[%a_][%w_]*$"
         if open and arg.scalar then
             offered[arg.name] = { name = arg.name, scalar = "real", guessed = true }
-        elseif open and not (arg.name:find "^output%d*$" or arg.blank) then
+        elseif open and not (signature.is_output(arg.name) or arg.blank) then
             if arg.fault then blame(asked.name, arg.fault) end
             offered[arg.name] = {
                 name = arg.name, dtype = arg.dtype, shape = arg.shape, strided = not arg.packed, guessed = true,
             }
         end
-        described = described or not (arg.scalar or arg.blank or arg.name:find "^output%d*$")
+        described = described or not (arg.scalar or arg.blank or signature.is_output(arg.name))
     end
     for _, set in ipairs(asked.settings) do
         if wanted[set.name] and not offered[set.name] then
@@ -118,13 +128,12 @@ local function attempt(setting, offered, guess)
         names[#names + 1] = name
     end
     local function settle(declared)
-        local settled = { name = declared.name, scalar = declared.scalar, dtype = declared.dtype, strided = declared.strided }
-        for axis, extent in ipairs(declared.shape or {}) do
-            settled.shape = settled.shape or {}
-            settled.shape[axis] = symbols[declared.guessed and guess and guess(declared, axis) or extent] or extent
-        end
-        settled.shape = settled.shape or declared.shape
-        return settled
+        return {
+            name = declared.name, scalar = declared.scalar, dtype = declared.dtype, strided = declared.strided,
+            shape = declared.shape and lists.map(declared.shape, function(extent, axis)
+                return symbols[declared.guessed and guess and guess(declared, axis) or extent] or extent
+            end),
+        }
     end
     local function input(name, of, symbol, tensor)
         local node = graph.input(name, of.dtype, of.shape)
@@ -133,7 +142,7 @@ local function attempt(setting, offered, guess)
     end
 
     for _, expression in ipairs(setting.expressions) do
-        local traced, host, fault = { real = "f32" }, expression.host, nil
+        local traced, host = { real = "f32" }, expression.host
         local function supply(name, position)
             if host and position == 1 then
                 traced.host = input(host.tensor or "the sum", settle(host), host.symbol, host.tensor)
@@ -146,14 +155,15 @@ local function attempt(setting, offered, guess)
                 table.insert(fusion.declared, used[name])
             end
             local of = used[name]
-            return of and (of.scalar and graph.scalar(name, of.scalar == "int") or input(name, of, "arg_" .. name, name))
+            if of and of.scalar then return graph.scalar(name, of.scalar == "int") end
+            return of and input(name, of, "arg_" .. name, name)
         end
-        traced.graph, fault = trace.run(expression.attribute, expression.text, supply, names)
-        if fault then return nil, fault, traced.graph.wants_integer end
-        for _, node in ipairs(traced.graph.nodes) do
+        local g, fault = trace.run(expression.attribute, expression.text, supply, names)
+        if fault then return nil, fault, g.wants_integer end
+        for _, node in ipairs(g.nodes) do
             if node.dtype == "f64" then traced.real = "f64" end
         end
-        fusion.traced[expression.attribute] = traced
+        traced.graph, fusion.traced[expression.attribute] = g, traced
     end
     return fusion
 end
@@ -177,12 +187,13 @@ function signature.trace(asked, setting)
     local wanted = {}
     for _, expression in ipairs(setting.expressions) do
         if expression.host and not expression.parameters[1] then
-            errors.refuse("%s: %s must have a parameter, for the value that it is applied to", asked.name, expression.attribute)
+            blame(asked.name, expression.attribute .. " must have a parameter, for the value that it is applied to")
         end
         for i = expression.host and 2 or 1, #expression.parameters do
             local name = expression.parameters[i]
-            if setting.taken[name] or name:find "^output%d*$" then
-                errors.refuse("%s: %s has a parameter %s, but that name is the op's own", asked.name, expression.attribute, name)
+            if lists.has(setting.taken, name) or signature.is_output(name) then
+                errors.refuse("%s: %s has a parameter %s, but that name is the op's own", asked.name,
+                    expression.attribute, name)
             end
             wanted[name] = wanted[name] or expression
         end
@@ -203,22 +214,13 @@ function signature.trace(asked, setting)
         if fusion then break end
     end
     fusion = fusion or blame(asked.name, fault)
-    for name in pairs(inputs.read(asked.name, signature.setting(asked, "inputs") or "", setting.sizes, setting.float)) do
-        if not settings.resolve(name, signature.names(fusion)) then
+    local names = lists.map(fusion.declared, function(declared) return declared.name end)
+    for name in pairs(stated(asked, setting)) do
+        if not settings.resolve(name, names) then
             errors.refuse("%s: inputs has %s, which no expression names", asked.name, name)
         end
     end
     return fusion
-end
-
----@param fusion Fusion
----@return string[]
-function signature.names(fusion)
-    local names = {}
-    for i, declared in ipairs(fusion.declared) do
-        names[i] = declared.name
-    end
-    return names
 end
 
 ---Where the results of a graph go: the tensor `output`, or `output0`, `output1` and so on.
@@ -231,15 +233,20 @@ function signature.outputs(traced, float, strided)
     for i, node in ipairs(traced.graph.outputs) do
         local name = traced.graph.outputs[2] and "output" .. i - 1 or "output"
         local own = node.operation == "cast" or not dtype.is_float(node.dtype)
-        local memory = { symbol = name, tensor = name, shape = node.shape, dtype = not own and float or node.dtype }
-        memory.strided, outputs[i] = strided and #node.shape > 1, { node = node, memory = memory }
+        local memory = {
+            symbol = name, tensor = name, shape = node.shape, dtype = not own and float or node.dtype,
+            strided = strided and #node.shape > 1,
+        }
+        outputs[i] = { node = node, memory = memory }
     end
     return outputs
 end
 
 local function tensor_spec(memory, role)
-    local shape = graph.text(memory.shape):sub(2, -2)
-    return { memory.tensor or memory.name, shape = shape, dtype = memory.dtype, role = role, vector = true, strided = memory.strided }
+    return {
+        memory.tensor or memory.name, shape = graph.text(memory.shape):sub(2, -2), dtype = memory.dtype, role = role,
+        vector = true, strided = memory.strided,
+    }
 end
 
 local RESERVED = { "has", "target", "tensors", "fusion", "with", "config", "align", "deterministic" }
@@ -254,7 +261,7 @@ function signature.extend(asked, op, fusion, own)
     local used, swapped, digest = {}, {}, 0
     for attribute, traced in pairs(fusion.traced) do
         local g = traced.graph
-        local roots = table.move(g.outputs, 1, #g.outputs, 1, {})
+        local roots = lists.copy(g.outputs)
         for _, store in ipairs(g.stores) do
             swapped[store.ref.name], roots[#roots + 1] = true, g.contents[store.ref]
         end
@@ -265,11 +272,11 @@ function signature.extend(asked, op, fusion, own)
         digest = digest ~ g.digest
     end
 
-    local tensors, scalars = table.move(own.tensors, 1, #own.tensors, 1, {}), {}
-    local reserved = settings.names(op.attributes, table.move(RESERVED, 1, #RESERVED, 1, {}))
+    local tensors, scalars = lists.copy(own.tensors), {}
+    local reserved, dims = settings.names(op.attributes, lists.copy(RESERVED)), settings.names(own.dims)
     for _, declared in ipairs(fusion.declared) do
         local name = declared.name
-        if declared.scalar and (settings.resolve(name, reserved) or settings.resolve(name, settings.names(own.dims)) == name) then
+        if declared.scalar and (settings.resolve(name, reserved) or lists.has(dims, name)) then
             errors.refuse("%s: a scalar cannot be named %s, which is the op's own", asked.name, name)
         end
         local spec = declared.scalar and { name, type = declared.scalar, default = not used[name] and 0 or nil }

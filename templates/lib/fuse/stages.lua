@@ -5,6 +5,7 @@ local arithmetic = require "lib.fuse.arithmetic"
 local dtype = require "lib.dtype"
 local expr = require "lib.expr"
 local graph = require "lib.fuse.graph"
+local lists = require "lib.lists"
 local propagate = require "lib.fuse.propagate"
 local rules = require "lib.fuse.rules"
 local tile = require "lib.fuse.tile"
@@ -13,6 +14,7 @@ local tile = require "lib.fuse.tile"
 ---@field node Node
 ---@field memory Memory
 ---@field starts Node[]? of the window that it goes to
+---@field in_place boolean? it may be one of the inputs
 
 ---@class Stage The work of one kernel, or of a hook in another's.
 ---@field shape Int[] its frame: the shape that its threads run over
@@ -29,6 +31,7 @@ local tile = require "lib.fuse.tile"
 ---@field custom boolean? a user's rule has a say in its tiling
 ---@field ix Index that the points are in
 ---@field point Tile of the frame
+---@field verdicts table<string, table> what pull has said of each tiling
 
 ---@class Schedule
 ---@field real "f32"|"f64"
@@ -54,8 +57,9 @@ end
 function Schedule:keep(node)
     if not self.kept[node] then
         local type = arithmetic.type(node)
-        self.kept[node] = { symbol = ("%s_kept%d"):format(self.name, node.id), shape = node.shape }
-        self.kept[node].dtype, self.pending[node.id] = type == "real" and self.real or type, node
+        local symbol = ("%s_kept%d"):format(self.name, node.id)
+        self.kept[node] = { symbol = symbol, dtype = type == "real" and self.real or type, shape = node.shape }
+        self.pending[node.id] = node
     end
     return self.kept[node]
 end
@@ -82,7 +86,7 @@ local function outer_axes(stage, node, points)
         while count < #stage.shape and (axes[count + 1] or stage.shape[count + 1] == 1) do
             count = count + 1
         end
-        local repeats = graph.volume(node.shape) < graph.volume { table.unpack(stage.shape, 1, count) }
+        local repeats = graph.volume(node.shape) < graph.volume(lists.copy(stage.shape, 1, count))
         if on_term or next(axes, count) or repeats or count ~= (outer or count) then return nil end
         outer = count
     end
@@ -94,7 +98,7 @@ local function takes_on(stage, node, points, teams)
     local outer, terms = outer_axes(stage, node, points), graph.volume(node.extents)
     local each_its_own = outer == #stage.shape
     if terms == 0 or each_its_own and terms <= FEW_TERMS then return true end
-    local row = { table.unpack(stage.shape, (outer or 0) + 1) }
+    local row = lists.copy(stage.shape, (outer or 0) + 1)
     local fits = math.type(expr.product(row)) == "integer" and graph.volume(row) <= LONGEST_ROW
     if teams and outer and outer == (stage.outer or outer) and fits then
         stage.outer, stage.teamed[node], stage.terms[#stage.terms + 1] = outer, true, node.extents
@@ -118,7 +122,7 @@ end
 local function note_direction(stage, node, point)
     local own, last = last_proper_axis(node.shape), last_proper_axis(stage.shape)
     local along, along_terms = dependence(stage, { point[own] })
-    local others, other_terms = dependence(stage, { table.unpack(point, 1, own - 1) })
+    local others, other_terms = dependence(stage, lists.copy(point, 1, own - 1))
     if not along[last] and others[last] and not along_terms then stage.across = stage.across or next(along) end
     stage.interleaved = stage.interleaved or along[last] and other_terms and not along_terms
 end
@@ -141,7 +145,7 @@ function Schedule:stage(spec)
     ---@type Stage
     local stage = {
         shape = spec.shape, targets = spec.targets, own = spec.own, real = self.real, ix = ix,
-        point = tile.point(coordinates), memory = {}, reads = {}, teamed = {}, terms = {},
+        point = tile.point(coordinates), memory = {}, reads = {}, teamed = {}, terms = {}, verdicts = {},
     }
     for _, target in ipairs(spec.targets) do
         table.insert(roots, { node = target.node, tile = stage.point })
@@ -151,12 +155,8 @@ function Schedule:stage(spec)
     end
 
     local function visit(node, points)
-        self.values = self.values + #points
-        if self.values > propagate.MAX_TILES then
-            tile.refuse("paths_disagree", "the paths need more than %d different tiles", propagate.MAX_TILES)
-        end
         if graph.volume(node.shape) == 0 then return false end
-        local memory = node.memory or node ~= spec.own and self.kept[node]
+        local memory = node.memory or node ~= spec.own and self.kept[node] or nil
         if not memory and (node.args[1] and #points > MOST_POINTS
                 or node.op == "contraction" and not takes_on(stage, node, points, not spec.hosted)) then
             memory = self:keep(node)
@@ -175,7 +175,7 @@ function Schedule:stage(spec)
         return rules.follow(node, point, tile.point(tile.unravel(ix, n, node.extents)))
     end
     roots = spec.place and spec.place(ix, stage.point) or roots
-    propagate.backwards(ix, roots, { exact = true, visit = visit, across = across })
+    self.values = propagate.backwards(ix, roots, { exact = true, visit = visit, across = across, spent = self.values })
     stage.across = not stage.outer and stage.across or nil
     stage.interleaved = stage.outer == #stage.shape and stage.interleaved
     return stage
@@ -231,11 +231,8 @@ function Schedule:all(g, outputs)
         local target = { node = store.value, memory = store.ref.memory, starts = store.starts }
         specs[#specs + 1] = { shape = store.value.shape, targets = { target } }
     end
-    for i, spec in ipairs(specs) do
-        specs[i] = self:stage(spec)
-    end
-    local stages = self:earlier()
-    return table.move(specs, 1, #specs, #stages + 1, stages)
+    local last = lists.map(specs, function(spec) return self:stage(spec) end)
+    return lists.join(self:earlier(), last)
 end
 
 ---The bytes that a stage moves for each element of its frame, at most and in its narrowest array.

@@ -3,6 +3,7 @@
 local errors = require "lib.errors"
 local expr = require "lib.expr"
 local graph = require "lib.fuse.graph"
+local lists = require "lib.lists"
 
 ---@class Span One dimension of a tile. It may overhang the array, where it is masked.
 ---@field first Int
@@ -49,12 +50,12 @@ function tile.whole(extent) return { first = 0, count = extent } end
 ---@param coordinates Int[]
 ---@return Tile
 function tile.point(coordinates)
-    local point = {}
-    for d, first in ipairs(coordinates) do
-        point[d] = { first = first, count = 1 }
-    end
-    return point
+    return lists.map(coordinates, function(first) return { first = first, count = 1 } end)
 end
+
+---@param spans Tile
+---@return Int[]
+function tile.counts(spans) return lists.map(spans, function(span) return span.count end) end
 
 ---@param ix Index
 ---@param span Span
@@ -113,7 +114,7 @@ function tile.unravel(ix, position, extents)
     local coordinates = {}
     for d = #extents, 1, -1 do
         local extent = expr.max(extents[d], 1)
-        local outermost = graph.volume { table.unpack(extents, 1, d - 1) } == 1
+        local outermost = graph.volume(lists.copy(extents, 1, d - 1)) == 1
         coordinates[d] = extent == 1 and 0 or ix(outermost and position or position % extent)
         position = outermost and 0 or ix(position // extent)
     end
@@ -164,7 +165,7 @@ end
 ---@param grid table<string, integer>? the extent of each of its variables, if every tile must touch the array
 ---@return Tile
 function tile.admit(ix, given, node, grid)
-    local what = ("%s, of shape %s"):format(node.name or "the result of " .. node.label, graph.text(node.shape))
+    local what = ("%s, of shape %s"):format(node.name or ("the result of " .. node.label), graph.text(node.shape))
     if node.name and not node.shape[1] then tile.refuse("bad_spec", "%s, takes no spec", what) end
     if #given ~= #node.shape then tile.refuse("bad_spec", "a spec of rank %d does not suit %s", #given, what) end
     local spans = { stages = given.stages }

@@ -1,12 +1,15 @@
 -- How a stage is laid over blocks and threads, and which of the ways is likely to be fastest.
 --
--- A block takes one tile of the frame. Its threads are cut into teams of `lanes`, which is a single team unless the stage
--- has reductions; then each team takes one of their rows. A team sweeps its elements in row-major order, a run to a lane.
+-- A block takes one tile of the frame. Its threads are one team, unless the stage has reductions; then each team of
+-- `lanes` takes one of their rows. A team sweeps its elements in row-major order, a run to a lane.
 local Index = require "lib.fuse.index"
 local Schedule = require "lib.fuse.stages"
+local errors = require "lib.errors"
 local expr = require "lib.expr"
 local graph = require "lib.fuse.graph"
+local lists = require "lib.lists"
 local propagate = require "lib.fuse.propagate"
+local tile = require "lib.fuse.tile"
 
 ---@class Sweep
 ---@field extents integer[]
@@ -36,8 +39,8 @@ function tiling.knobs(stage_of)
     return {
         { "threads", { 256, 128, 512, 1024 } },
         { "width", { 8, 4, 2, 1, 16 }, doc = "adjacent elements that a thread takes together" },
-        { "pieces", { 2, 4, 1, 8 }, when = function(c, p) return not teamed(c, p) end, doc = "such runs for each thread" },
-        { "lanes", { 1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024 }, when = teamed, doc = "threads that share a reduction" },
+        { "pieces", { 2, 4, 1, 8 }, when = function(c, p) return not teamed(c, p) end, doc = "such runs to a thread" },
+        { "lanes", { 1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024 }, when = teamed, doc = "threads to a reduction" },
         {
             "staged_rows", { 64, 32, 16, 128, 0 }, when = function(_, p) return stage_of(p).across ~= nil end,
             doc = "of a tile that is turned in shared memory; 0 reads it in place",
@@ -91,10 +94,7 @@ end
 ---@return Placed[]?
 ---@return TileRefusal?
 function tiling.needs(ix, stage, spans, exact)
-    local roots = {}
-    for i, target in ipairs(stage.targets) do
-        roots[i] = { node = target.node, tile = spans }
-    end
+    local roots = lists.map(stage.targets, function(target) return { node = target.node, tile = spans } end)
     return propagate.pull(ix, roots, { relaxed = true, exact = exact, leaves = stage.memory })
 end
 
@@ -102,11 +102,16 @@ end
 ---@param spans Tile
 ---@return integer[] extents of the tile in shared memory
 function tiling.padded(spans)
-    local extents = {}
-    for d, span in ipairs(spans) do
-        extents[d] = d == #spans and span.count | 1 or span.count
-    end
-    return extents
+    return lists.map(spans, function(span, d) return d == #spans and span.count | 1 or span.count end)
+end
+
+---The shared memory for a staged tile, which holds values as they are computed with.
+---@param stage Stage
+---@param need Placed
+---@return integer
+function tiling.staged_bytes(stage, need)
+    local size = need.node.dtype:find "f" and stage.real == "f32" and 4 or 8
+    return expr.round_up(expr.product(tiling.padded(need.tile)), 4) * size --[[@as integer]]
 end
 
 ---Those of a block's tiles whose rows follow the axis `across`.
@@ -117,25 +122,23 @@ end
 ---@return TileRefusal?
 function tiling.turned(ix, stage, spans)
     local needs, refusal = tiling.needs(ix, stage, spans, true)
-    local turned = {}
-    for _, need in ipairs(needs or {}) do
-        local row, elements = need.tile[#need.tile], 1
-        for _, span in ipairs(need.tile) do
-            elements = elements * span.count
-        end
-        local follows = row.count == spans[stage.across].count and elements == row.count * spans[#spans].count
-        local other_way = ix:form(row.first).uses["g" .. #spans - 1] or row.first == 0 and stage.shape[stage.across] ~= need.node.shape[#need.tile]
-        turned[#turned + 1] = follows and not other_way and need or nil
-    end
-    return needs and turned, refusal
+    local rows, columns = spans[stage.across].count, spans[#spans].count
+    return needs and lists.filter(needs, function(need)
+        local row = need.tile[#need.tile]
+        if row.count ~= rows or expr.product(tile.counts(need.tile)) ~= rows * columns then return false end
+
+        -- The counts of a square tile do not tell. Its place does, or its extent if one block spans that.
+        if row.first == 0 then return need.node.shape[#need.tile] == stage.shape[stage.across] end
+        return not ix:form(row.first).uses["g" .. #spans - 1]
+    end), refusal
 end
 
 local function lay_out(stage, c)
-    local t, shape = { threads = c.threads, lanes = rawget(c, "lanes") or c.threads, width = c.width, shared = 0 }, stage.shape
-    local rows = rawget(c, "staged_rows") or 0
+    local t = { threads = c.threads, lanes = rawget(c, "lanes") or c.threads, width = c.width, shared = 0 }
+    local shape, rows = stage.shape, rawget(c, "staged_rows") or 0
     if stage.outer then
         if t.lanes > t.threads then return nil, "lanes exceeds threads" end
-        t.counts = fill({ table.unpack(shape, 1, stage.outer) }, t.threads // t.lanes)
+        t.counts = fill(lists.copy(shape, 1, stage.outer), t.threads // t.lanes)
         table.move(shape, stage.outer + 1, #shape, stage.outer + 1, t.counts)
         t.shared = t.threads * 8
     elseif rows > 0 then
@@ -150,7 +153,7 @@ local function lay_out(stage, c)
     for d, count in ipairs(t.counts) do
         t.blocks[d] = expr.ceil_div(shape[d], math.max(count, 1))
     end
-    t.sweep = tiling.sweep({ table.unpack(t.counts, (stage.outer or 0) + 1) }, t.lanes, t.width)
+    t.sweep = tiling.sweep(lists.copy(t.counts, (stage.outer or 0) + 1), t.lanes, t.width)
     return t
 end
 
@@ -166,7 +169,6 @@ end
 ---What pull says of a tiling, which depends on its tile alone.
 local function consult(stage, t, staging)
     local key = graph.text(t.counts) .. tostring(staging)
-    stage.verdicts = stage.verdicts or {}
     if not stage.verdicts[key] then
         local ix, verdict = Index.new(), {}
         local spans = tiling.tile(ix, t)
@@ -198,22 +200,17 @@ function tiling.derive(stage, target, c)
     if widest < c.width then return nil, "width does not divide the rows" end
     if c.width * narrowest > 32 then return nil, "width is more than two accesses" end
 
-    local staging, refusal = (rawget(c, "staged_rows") or 0) > 0, nil
-    t.staged, refusal = consult(stage, t, staging)
+    local staging = (rawget(c, "staged_rows") or 0) > 0
+    local staged, refusal = consult(stage, t, staging)
     if refusal then return nil, refusal.text end
-    if staging and not t.staged[1] then return nil, "no input has a tile to turn" end
-    for _, need in ipairs(t.staged) do
-        t.shared = t.shared + expr.round_up(expr.product(tiling.padded(need.tile)), 4) * tiling.staged_size(stage, need.node)
+    if staging and not staged[1] then return nil, "no input has a tile to turn" end
+    t.staged = staged
+    for _, need in ipairs(staged) do
+        t.shared = t.shared + tiling.staged_bytes(stage, need)
     end
     if t.shared > target.shared_per_block then return nil, "it needs too much shared memory" end
     return t
 end
-
----Bytes for each element of a staged tile, which holds values as they are computed with.
----@param stage Stage
----@param node Node
----@return integer
-function tiling.staged_size(stage, node) return node.dtype:find "f" and stage.real == "f32" and 4 or 8 end
 
 ---A time in no unit: the work of the busiest multiprocessor, raised for whatever keeps memory from being kept busy.
 ---@param stage Stage
@@ -231,8 +228,9 @@ function tiling.estimate(stage, p, t)
         local held = sweep.pieces * sweep.width * bytes
         local access = sweep.width * narrowest
         local together = (stage.interleaved and t.threads // t.lanes or t.lanes) * access
-        local penalty = (1 + 1.5 / math.min(access, 16)) * (access > 16 and 1.2 or 1) * (1 + 4 / held + held * t.threads / 6e5)
-        penalty = penalty * math.max(1, 128 / together) ^ 0.5 * (sweep.chunks > 1 and 1.2 or 1)
+        local for_width = (1 + 1.5 / math.min(access, 16)) * (access > 16 and 1.2 or 1)
+        local for_depth = (1 + 4 / held + held * t.threads / 6e5) * (sweep.chunks > 1 and 1.2 or 1)
+        local penalty = for_width * for_depth * math.max(1, 128 / together) ^ 0.5
         work = work + sweep.chunks * sweep.pieces * sweep.width * penalty + (stage.outer and t.lanes > 32 and 2 or 0.5)
     end
     local rows, columns = stage.across and t.counts[stage.across], t.counts[#t.counts]
@@ -264,7 +262,7 @@ function tiling.likeliest(stage, p)
         reason = why and why:find ":" and why or reason
     end
     descend(1)
-    return best or require("lib.errors").refuse("no tiling is legal: %s", reason)
+    return best or errors.refuse("no tiling is legal: %s", reason) --[[@as FuseTiling]]
 end
 
 return tiling

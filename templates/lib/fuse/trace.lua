@@ -3,6 +3,7 @@ local array = require "lib.fuse.array"
 local errors = require "lib.errors"
 local graph = require "lib.fuse.graph"
 local host = require "host"
+local lists = require "lib.lists"
 local operands = require "lib.fuse.operands"
 local vocabulary = require "lib.fuse"
 
@@ -29,7 +30,7 @@ local function compile(attribute, text, capture, offered)
             if array.functions[name] then return array.find(name) end
             local captured = not rawget(vocabulary, name) and capture(name)
             return captured and array.wrap(captured) or rawget(vocabulary, name)
-                or array.find(name, table.move(offered, 1, #offered, 1, {}))
+                or array.find(name, lists.copy(offered))
         end,
     })
     graph.current().place = attribute .. ":"
@@ -41,7 +42,7 @@ local function compile(attribute, text, capture, offered)
         found = (chunk or error(fault, 0))()
     end
     if type(found) == "function" then return found end
-    return graph.fail("expected a function, such as function(x) return x + 1 end, not %s", errors.quote(text)) --[[@as function]]
+    return graph.fail("expected a function, such as function(x) return x + 1 end, not %s", errors.quote(text))
 end
 
 local function parameters_of(f, text)

@@ -1,5 +1,6 @@
 -- What it takes to check and to rate a fusion: inputs, a tolerance and a count of its work.
 local dtype = require "lib.dtype"
+local expr = require "lib.expr"
 local graph = require "lib.fuse.graph"
 
 local trial = {}
@@ -7,20 +8,20 @@ local trial = {}
 local NEEDS_POSITIVE = { log = 1, sqrt = 1, rsqrt = 1, pow = 1, div = 2 } -- which operand
 local ROUNDING = { f16 = 6e-4, bf16 = 4e-3, f32 = 2e-5, f64 = 1e-12 }
 
----Fills the expressions' tensors. Those that reach a root, a logarithm or a divisor are positive, so that the results are
----numbers.
+---Fills the expressions' tensors. Those that reach a root, a logarithm or a divisor are positive, so that the results
+---are numbers.
 ---@param plan Plan
 ---@param fusion Fusion
 function trial.sample(plan, fusion)
-    local roots, positive = {}, {}
+    local positive = {}
     for _, traced in pairs(fusion.traced) do
+        local roots = {}
         for _, node in ipairs(traced.graph.nodes) do
             roots[#roots + 1] = node.args[NEEDS_POSITIVE[node.operation]]
         end
         for _, node in pairs(graph.ancestors(roots, true)) do
             positive[node.name or 0] = true
         end
-        roots = {}
     end
     for _, declared in ipairs(fusion.declared) do
         local name, type = declared.name, declared.dtype
@@ -52,10 +53,7 @@ function trial.flops(traced, p)
     local flops = 0.0
     for _, node in pairs(graph.ancestors(traced.graph.outputs, true)) do
         local count = node.op == "elementwise" and 1.0 or node.extents and #node.args * graph.volume(node.extents) or 0
-        for _, extent in ipairs(node.shape) do
-            count = count * (type(extent) == "table" and p[extent.name] or extent)
-        end
-        flops = flops + count
+        flops = flops + count * expr.substitute(expr.product(node.shape), p) --[[@as number]]
     end
     return flops
 end

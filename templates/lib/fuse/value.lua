@@ -1,5 +1,5 @@
--- CUDA for one element of a node. An operand's element is found by pulling a tile of one element, so no index arithmetic
--- is written here, and the code is right under any tiling.
+-- CUDA for one element of a node. An operand's element is found by pulling a tile of one element, so no index
+-- arithmetic is written here, and the code is right under any tiling.
 local Index = require "lib.fuse.index"
 local Scope = require "lib.fuse.scope"
 local access = require "lib.fuse.access"
@@ -17,7 +17,8 @@ end
 
 ---Returns a function that gives the element of operand k, in a type, and the points of the operands.
 local function operands_of(scope, node, point, folded)
-    local points = folded and rules.follow(node, point, folded) or rules.of[node.op].pull(scope.site.ix, node, point, true)
+    local ix = scope.site.ix
+    local points = folded and rules.follow(node, point, folded) or rules.of[node.op].pull(ix, node, point, true)
     return function(k, wanted)
         return converted(scope, node.args[k], points[k] or {}, wanted or arithmetic.type(node))
     end, points
@@ -32,8 +33,8 @@ end
 function value.term(scope, node, point, folded)
     local operand = operands_of(scope, node, point, tile.point(folded))
     if not node.args[2] then return operand(1) end
-    return (arithmetic.type(node) == "real" and "rounded_product(%s, %s)" or "i64(u64(%s) * u64(%s))"):format(operand(1),
-        operand(2))
+    local product = arithmetic.type(node) == "real" and "rounded_product(%s, %s)" or "i64(u64(%s) * u64(%s))"
+    return product:format(operand(1), operand(2))
 end
 
 ---Declares a contraction's running result, and the function that takes one more term into it.
@@ -61,7 +62,8 @@ function ELEMENT.iota(scope, node, point) return scope:index(point[node.axis].fi
 
 function ELEMENT.noise(scope, node, point)
     local position = scope:index(tile.ravel(scope.site.ix, point, node.shape))
-    return ("real(mix(mix(%s) + u64(%s)) >> 40) * real(0x1p-24)"):format(operands_of(scope, node, point)(1, "i64"), position)
+    local key = operands_of(scope, node, point)(1, "i64")
+    return ("real(mix(mix(%s) + u64(%s)) >> 40) * real(0x1p-24)"):format(key, position)
 end
 
 function ELEMENT.elementwise(scope, node, point) return arithmetic.apply(node, (operands_of(scope, node, point))) end

@@ -98,10 +98,12 @@ return function(plan, spec)
         if fused.after[1] then kernel.hold(plan, fused.host.memory) end
         kernel.add_all(plan, spec.name .. "_inputs", fused.before)
         holes.finish_all = {
-            hook.code(plan, fused, spec.run), ("finish_runs<%d>(sums, place_row, sums_column, fetch, finish);"):format(spec.ahead),
+            hook.code(plan, fused, spec.run),
+            ("finish_runs<%d>(sums, place_row, sums_column, fetch, finish);"):format(spec.ahead),
         }
         holes.finish_run = {
-            hook.code(plan, fused, holes.partial_width), "finish(run_row, run_column, fetch(run_row, run_column), values);",
+            hook.code(plan, fused, holes.partial_width),
+            "finish(run_row, run_column, fetch(run_row, run_column), values);",
         }
     else
         local tensor = plan.p.tensors[spec.output]

@@ -36,7 +36,7 @@ local ACROSS_K = cuda [[
 ]]
 
 local MIXED = cuda [[
-    // For a tile of A whose rows run along K, and Panels of B. `a` points to this warp's first row, and `b` to the whole.
+    // For a tile of A whose rows run along K, and Panels of B. `a` points to this warp's rows, and `b` to them all.
     template <u32 rows, u32 columns, u32 row_bytes, class B> struct ${name} : Fragments<rows, columns, 2> {
         static constexpr u32 down = rows / 16, across = columns / 8, steps = row_bytes / ${step_bytes};
         u32 b_first;  // where this lane starts to read

@@ -1,5 +1,6 @@
--- Pulls or pushes the specs of a case through an expression. For each of some grid points it writes the tiles that result,
--- and after a pull the elements of each output's tile, for which whatever lies outside the pulled tiles is poison.
+-- Pulls or pushes the specs of a case through an expression. For each of some grid points it writes the tiles that
+-- result, and after a pull the elements of each output's tile, for which anything outside the pulled tiles is poison.
+local Index = require "lib.fuse.index"
 local access = require "lib.fuse.access"
 local arithmetic = require "lib.fuse.arithmetic"
 local cuda = require "lib.template"
@@ -13,7 +14,11 @@ local tile = require "lib.fuse.tile"
 local value = require "lib.fuse.value"
 
 local op = require "test.common" {
-    attributes = { { "fn", type = "text", default = "copy" }, { "case", type = "text", default = "" }, table.unpack(signature.attributes) },
+    attributes = {
+        { "fn", type = "text", default = "copy" },
+        { "case", type = "text", default = "" },
+        table.unpack(signature.attributes),
+    },
     dims = {},
     tensors = {},
     reference = function() end,
@@ -30,6 +35,8 @@ local KERNEL = cuda [[
     ${sweeps}
 ]]
 
+local RECORD = cuda "{ const i64 words[] = {${words}}; for (i64 word : words) *record++ = word; }"
+
 local SWEEP = cuda [[
     for (int element${n} = threadIdx.x; element${n} < ${elements}; element${n} += 32) {
         ${lines}
@@ -37,7 +44,8 @@ local SWEEP = cuda [[
 ]]
 
 local function read_case(text, variable)
-    local names = setmetatable({ min = expr.min, max = expr.max }, { __index = function(_, name) return variable(name) end })
+    local names = { min = expr.min, max = expr.max }
+    setmetatable(names, { __index = function(_, name) return variable(name) end })
     return assert(load("return " .. text, "=case", "t", names))()
 end
 
@@ -71,23 +79,18 @@ local function solve(ix, g, text)
     return case, case.pull and given or {}, found
 end
 
-local function volume(spans)
-    local elements = 1
-    for _, span in ipairs(spans) do
-        elements = elements * span.count
-    end
-    return elements
-end
+local function volume(spans) return expr.product(tile.counts(spans)) end
 
 function op.specialize(asked)
     local text = signature.setting(asked, "case")
     if not text then return nil end
-    local fusion = signature.trace(asked, { expressions = { (signature.expression(asked, "fn")) }, sizes = {}, guesses = {}, taken = {} })
-    local ix = require("lib.fuse.index").new()
+    local ix, expressions = Index.new(), { (signature.expression(asked, "fn")) }
+    local fusion = signature.trace(asked, { expressions = expressions, sizes = {}, guesses = {}, taken = {} })
     local case, evaluated, found = solve(ix, fusion.traced.fn.graph, text)
     local tensors = { { "tiles", role = "out", dtype = "i64", shape = ("%d, %d, 18"):format(#case.points, #found) } }
     for i, output in ipairs(evaluated) do
-        tensors[i + 1] = { "values" .. i - 1, role = "out", dtype = "f64", shape = #case.points .. ", " .. volume(output.tile) }
+        local shape = #case.points .. ", " .. volume(output.tile)
+        tensors[i + 1] = { "values" .. i - 1, role = "out", dtype = "f64", shape = shape }
     end
     fusion.outputs = {}
     local extended = signature.extend(asked, op, fusion, { dims = {}, tensors = tensors })
@@ -128,19 +131,17 @@ function op.plan(plan, p)
             local span = placed.tile[d] or { first = 0, count = 0 }
             words[2 * d + 1], words[2 * d + 2] = top:index(span.first), top:index(extent_of(span))
         end
-        holes.records[i] = ("{ const i64 words[] = {%s}; for (i64 word : words) *record++ = word; }"):format(table.concat(words, ", "))
+        holes.records[i] = RECORD { words = table.concat(words, ", ") }
     end
     for n, output in ipairs(evaluated) do
-        local elements, counts, point = volume(output.tile), {}, {}
-        for d, span in ipairs(output.tile) do
-            counts[d] = span.count
-        end
+        local elements, point = volume(output.tile), {}
         local element = ix:counter("element" .. n, elements)
-        for d, offset in ipairs(tile.unravel(ix, element, counts)) do
+        for d, offset in ipairs(tile.unravel(ix, element, tile.counts(output.tile))) do
             point[d] = { first = ix(output.tile[d].first + offset), count = 1 }
         end
         local scope = top:open { element }
-        scope:add(("values%d[i64(point) * %d + element%d] = %s;"):format(n - 1, elements, n, value.at(scope, output.node, point)))
+        local result = value.at(scope, output.node, point)
+        scope:add(("values%d[i64(point) * %d + element%d] = %s;"):format(n - 1, elements, n, result))
         holes.sweeps[n] = SWEEP { n = n, elements = elements, lines = scope.lines }
     end
 
@@ -151,7 +152,8 @@ function op.plan(plan, p)
     for axis = 0, #case.grid - 1 do
         grid[axis + 1] = ("g%d = points[point][%d]"):format(axis, axis)
     end
-    holes.points, holes.grid, holes.top, holes.tile_words = table.concat(points, ", "), table.concat(grid, ", "), top.lines, 18 * #found
+    holes.points, holes.grid = table.concat(points, ", "), table.concat(grid, ", ")
+    holes.top, holes.tile_words = top.lines, 18 * #found
     plan:kernel { name = "specs", grid = #points, block = 32, body = KERNEL(holes) }
 end
 
