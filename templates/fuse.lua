@@ -1,6 +1,7 @@
 -- fuse: an array expression, written in Lua, as a kernel. docs/fuse.md has the vocabulary, and lib/fuse/ the work.
 local Schedule = require "lib.fuse.stages"
 local attribute = require "lib.core.attribute"
+local attributes = require "lib.fuse.attributes"
 local dtype = require "lib.dtype"
 local errors = require "lib.errors"
 local expr = require "lib.expr"
@@ -25,7 +26,8 @@ local FLOATS = { "f32", "f16", "bf16", "f64" }
 op.attributes = {
     { "fn", type = "text", default = "copy", doc = "a Lua function of arrays and scalars, or its name" },
     { "dtype", type = "dtype", values = FLOATS, default = "f32", doc = "of the inputs that nothing else describes" },
-    table.unpack(signature.attributes),
+    attributes.inputs,
+    attributes.graph,
 }
 
 local function is_input(arg) return not (arg.scalar or arg.fault or signature.is_output(arg.name)) end
@@ -69,7 +71,7 @@ local function heaviest(stages)
 end
 
 function op.specialize(asked)
-    local tensors, text = lists.filter(asked.request.args, is_input), signature.setting(asked, "dtype")
+    local tensors, text = lists.filter(asked.request.args, is_input), attributes.text(asked, "dtype")
     local first, float = leader(tensors), text and attribute.read(asked.name, op.attributes[2], text)
     for _, arg in ipairs(float and tensors or {}) do
         if arg.dtype and dtype.is_float(arg.dtype) and arg.dtype ~= float then

@@ -1,11 +1,10 @@
 -- gemm: output[m,n] = epilogue(sum over k of prologue(a)[m,k] * b[n,k])
+local attributes = require "lib.fuse.attributes"
 local cuda = require "lib.template"
 local hosting = require "lib.fuse.hosting"
 local precision = require "lib.gemm.precision"
-local signature = require "lib.fuse.signature"
 local strategy = require "gemm.strategy"
 local traffic = require "lib.traffic"
-local trial = require "lib.fuse.trial"
 
 local op = { api = 1, doc = "A matrix product, with array expressions before and after it" }
 
@@ -14,7 +13,7 @@ local MAX_STRIDE = 1 << 37 -- a tensor map's are below 2^40 bytes
 op.attributes = precision.attributes("bf16",
     { "b_layout", type = "choice", values = { "nk", "kn" }, default = "nk", doc = "b is [N,K] or [K,N]" },
     { "prologue", type = "text", default = "", doc = "a Lua function of a, or its name" },
-    hosting.epilogue, table.unpack(signature.attributes))
+    attributes.epilogue, attributes.inputs, attributes.graph)
 
 op.dims = {
     { "B", dynamic = true, optional = true, max = 1 << 20, default = 1, ragged = 2, doc = "products in a batch" },
@@ -30,11 +29,12 @@ function op.tensors(p)
     return { operand("a", "B, M, K"), operand("b", p.b_layout == "nk" and "B, N, K" or "B, K, N") }
 end
 
-op.specialize = hosting.specialize(op, {
-    rows = { "B", "M" }, columns = "N", tensors = { "a", "b" }, operand = "a", depth = "K", always = true,
-})
+---@type HostSpec
+local HOST = { rows = { "B", "M" }, columns = "N", tensors = { "a", "b" }, operand = "a", depth = "K" }
 
-op.space, op.plan = strategy.space, strategy.plan
+function op.specialize(asked, bind) return hosting.specialize(op, HOST, asked, bind) end
+
+op.space, op.plan, op.tolerance = strategy.space, strategy.plan, precision.tolerance
 
 local REFERENCE = cuda [[
     f64 sum = 0;
@@ -44,28 +44,20 @@ local REFERENCE = cuda [[
 
 function op.reference(plan, p)
     local batch = #p.tensors.a.shape == 3 and "batch, " or ""
-    hosting.reference(plan, p.fusion, function()
-        plan:loop {
-            name = "gemm_reference",
-            over = { "batch < B", "m < M", "n < N" },
-            body = REFERENCE {
-                a = p.prologue ~= "" and "new_operand[(batch * M + m) * K + k]" or ("a(%sm, k)"):format(batch),
-                b = p.b_layout == "nk" and "n, k" or "k, n", batch = batch,
-            },
-        }
-    end)
-end
-
-function op.tolerance(p, tensor)
-    local tolerance = math.max(precision.tolerance(p), trial.tolerance(p.fusion.traced.epilogue, tensor))
-    return p.prologue ~= "" and math.max(tolerance, trial.tolerance(p.fusion.traced.prologue, tensor)) or tolerance
+    plan:loop {
+        name = "gemm_reference",
+        over = { "batch < B", "m < M", "n < N" },
+        body = REFERENCE {
+            a = p.prologue ~= "" and "new_operand[(batch * M + m) * K + k]" or ("a(%sm, k)"):format(batch),
+            b = p.b_layout == "nk" and "n, k" or "k, n", batch = batch,
+        },
+    }
 end
 
 function op.sample(plan, p)
     local scale = math.max(p.K, 1) ^ -0.5
     plan:noise("a", -2, 2)
     plan:noise("b", -3 * scale, 3 * scale)
-    trial.sample(plan, p.fusion)
 end
 
 op.cost = {

@@ -1,17 +1,16 @@
 -- conv.forward: output[m,o] = bias[o] + sum over v, i of weight[o,v,i] * input[neighbor[m,v], i]
+local attributes = require "lib.fuse.attributes"
 local cuda = require "lib.template"
 local format = require "conv.schedule_format"
 local gather = require "conv.gather"
-local hosting = require "lib.fuse.hosting"
 local layer = require "conv.layer"
 local precision = require "lib.gemm.precision"
-local signature = require "lib.fuse.signature"
 local traffic = require "lib.traffic"
-local trial = require "lib.fuse.trial"
 
 local op = { api = 1, doc = "Sparse convolution through a neighbour map" }
 
-op.attributes, op.dims = precision.attributes("f16", hosting.epilogue, table.unpack(signature.attributes)), layer.dims
+op.attributes = precision.attributes("f16", attributes.epilogue, attributes.inputs, attributes.graph)
+op.dims, op.tolerance = layer.dims, layer.tolerance
 
 op.tensors = {
     layer.gathered("input", "N, Ci"),
@@ -22,9 +21,12 @@ op.tensors = {
     { "output", shape = "M, Co", role = "out", vector = true, strided = true },
 }
 
-op.specialize = hosting.specialize(op, {
-    rows = { "M" }, columns = "Co", tensors = { "input", "weight", "neighbor", "schedule" }, bias = "bias",
-})
+---@type HostSpec
+local HOST = { rows = { "M" }, columns = "Co", tensors = { "input", "weight", "neighbor", "schedule" }, bias = "bias" }
+
+function op.specialize(asked, bind)
+    return attributes.text(asked, "epilogue") and require("lib.fuse.hosting").specialize(op, HOST, asked, bind)
+end
 
 ---With an epilogue, any bias is a part of that.
 ---@return Fusion?
@@ -49,25 +51,16 @@ local REFERENCE = cuda [[
 ]]
 
 function op.reference(plan, p)
-    local function add_sums(holes)
-        plan:loop { name = "conv_forward_reference", over = { "m < M", "o < Co" }, body = REFERENCE(holes) }
-    end
-    if fusion_of(p) then
-        hosting.reference(plan, p.fusion, function() add_sums { first = 0, result = "whole_sums[position] = sum" } end)
-    else
-        add_sums { first = "has_bias ? f64(bias(o)) : 0", result = "output(m, o) = dtype(sum)" }
-    end
-end
-
-function op.tolerance(p, tensor)
-    return math.max(layer.tolerance(p), fusion_of(p) and trial.tolerance(p.fusion.traced.epilogue, tensor) or 0)
+    local holes = fusion_of(p) and { first = 0, result = "whole_sums[position] = sum" }
+        or { first = "has_bias ? f64(bias(o)) : 0", result = "output(m, o) = dtype(sum)" }
+    plan:loop { name = "conv_forward_reference", over = { "m < M", "o < Co" }, body = REFERENCE(holes) }
 end
 
 function op.sample(plan, p)
     local scale = (p.V * p.Ci) ^ -0.5
     plan:noise("input", -2, 2)
     plan:noise("weight", -3 * scale, 3 * scale)
-    if fusion_of(p) then trial.sample(plan, p.fusion) else plan:noise("bias", -1, 1) end
+    if not fusion_of(p) then plan:noise("bias", -1, 1) end
     layer.sample_map(plan, "neighbor", "N")
 end
 

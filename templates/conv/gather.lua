@@ -5,7 +5,6 @@ local block = require "lib.gemm.block"
 local block_map = require "conv.block_map"
 local expr = require "lib.expr"
 local gemm_output = require "lib.gemm.output"
-local hook = require "lib.fuse.hook"
 
 ---@class Gather What plays each part in the product.
 ---@field name string of the kernel
@@ -29,7 +28,7 @@ local hook = require "lib.fuse.hook"
 ---@type table<string, GatherEngine>
 local ENGINES = { mma = require "conv.gather_mma", wgmma = require "conv.gather_wgmma" }
 
-local HOOK_REGISTERS = 16
+local HOOK_REGISTERS = 8 -- of those that the main loop no longer needs; to ask for more would cost a resident block
 
 local function only(engine) return function(c) return c.engine == engine end end
 
@@ -54,11 +53,10 @@ local function derive(p, c, g)
     if c.split_k > 16 and terms <= 16 * block.LONGEST_SUM then return nil, "so short a sum needs no such split_k" end
     local s, why = ENGINES[c.engine].derive(p, c, g)
     if not s then return nil, why end
-    why = hook.objection(g.hook, c.tile_m, c.tile_n)
-    if why then return nil, why end
     if g.hook then
-        s.ahead = hook.ahead(g.hook, s.run, HOOK_REGISTERS)
-        s.registers = s.registers + (c.engine == "wgmma" and HOOK_REGISTERS or 0) -- mma's operands are dead by then
+        why = g.hook:objection(c.tile_m, c.tile_n)
+        if why then return nil, why end
+        s.ahead = g.hook:ahead(s.run, HOOK_REGISTERS)
     end
     s.row_bytes, s.resident = row_bytes, block.resident(p.target, s)
     s.grid = expr.ceil_div(p[g.rows], c.tile_m) * expr.ceil_div(p[g.columns], c.tile_n) * c.split_k
@@ -100,7 +98,7 @@ return function(cast)
             name = g.name .. "_finish", output = g.output, rows = g.rows, columns = g.columns,
             split_k = c.split_k, epilogue = g.epilogue, hook = g.hook, run = s.run, ahead = s.ahead,
         })
-        local notes = g.hook and hook.describe(g.hook, "epilogue", c.tile_m, c.tile_n) or {}
+        local notes = g.hook and g.hook:describe("epilogue", c.tile_m, c.tile_n) or {}
         local holes = { c = c, s = s, g = g, write = { notes, write }, map = p.has.schedule and "schedule" or g.map }
         plan:kernel {
             name = g.name,

@@ -1,7 +1,6 @@
 -- gemm on mma.sync, for every card, dtype and alignment. All warps both load and multiply.
 local block = require "lib.gemm.block"
 local cuda = require "lib.template"
-local hook = require "lib.fuse.hook"
 local precision = require "lib.gemm.precision"
 local warp = require "lib.gemm.warp"
 
@@ -93,7 +92,7 @@ return {
                 + (rawget(c, "rewrite") == "tile" and REWRITER_REGISTERS or 0),
             run = p.b_layout == "nk" and math.min(16 // size, warp_n // 4) or size == 2 and warp_n >= 32 and 8 or 2,
         }
-        s.ahead = hook.ahead(p.fusion.epilogue, s.run, s.registers - warp_m * warp_n // 32 - 32)
+        s.ahead = p.fusion.epilogue:ahead(s.run, s.registers - warp_m * warp_n // 32 - 32)
         local fits, why = block.fits(p.target, s)
         s.resident = fits and block.resident(p.target, s)
         return fits and s or nil, why

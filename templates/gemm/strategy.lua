@@ -3,7 +3,6 @@ local block = require "lib.gemm.block"
 local cuda = require "lib.template"
 local expr = require "lib.expr"
 local gemm_output = require "lib.gemm.output"
-local hook = require "lib.fuse.hook"
 local hosting = require "lib.fuse.hosting"
 local kernel = require "lib.fuse.kernel"
 local traffic = require "lib.traffic"
@@ -96,8 +95,8 @@ local function derive(p, c)
     if not s then return nil, why end
     local deep = expr.ceil_div(p.K, s.tile_k)
     if c.split_k > 1 and 2 * c.split_k > deep then return nil, "split_k exceeds half the tiles of K" end
-    why = hook.objection(fusion.epilogue, c.tile_m, c.tile_n)
-        or hook.objection(rewrite == "tile" and fusion.prologue or nil, c.tile_m, s.tile_k)
+    why = fusion.epilogue:objection(c.tile_m, c.tile_n)
+    if rewrite == "tile" then why = why or fusion.prologue:objection(c.tile_m, s.tile_k) end
     if why then return nil, why end
     s.jobs = p.B * expr.ceil_div(p.M, c.tile_m * s.cluster) * expr.ceil_div(p.N, c.tile_n) * c.split_k
     return s
@@ -144,18 +143,18 @@ end
 ---@param c Config
 function strategy.plan(plan, p, c)
     local fusion, s, rewrite = p.fusion, assert(derive(p, c)), rawget(c, "rewrite")
-    if p.N == 0 then return kernel.add_all(plan, "gemm_epilogue", fusion.epilogue.after) end -- which can read no sum
+    if p.N == 0 then return fusion.epilogue:finish(plan, "gemm_epilogue") end -- which can read no sum
     local holes = { c = c, s = s, b = operand(p, "b", "b"), notes = {}, rewrite = {}, rewrites = rewrite == "tile" }
     holes.a = rewrite == "pass" and operand(p, hosting.OPERAND, "a", true) or operand(p, "a", "a")
     if rewrite == "pass" then
         kernel.hold(plan, fusion.traced.prologue.outputs[1].memory)
         kernel.add_all(plan, "gemm_prologue", fusion.prologue_pass)
     elseif rewrite then
-        kernel.add_all(plan, "gemm_prologue", fusion.prologue.before)
-        holes.notes = hook.describe(fusion.prologue, "prologue", c.tile_m, s.tile_k)
-        holes.rewrite = REWRITE { s = s, code = hook.code(plan, fusion.prologue, 16 // p.tensors.a.size) }
+        fusion.prologue:begin(plan, "gemm_prologue")
+        holes.notes = fusion.prologue:describe("prologue", c.tile_m, s.tile_k)
+        holes.rewrite = REWRITE { s = s, code = fusion.prologue:code(plan, 16 // p.tensors.a.size) }
     end
-    holes.notes = { holes.notes, hook.describe(fusion.epilogue, "epilogue", c.tile_m, c.tile_n) }
+    holes.notes = { holes.notes, fusion.epilogue:describe("epilogue", c.tile_m, c.tile_n) }
 
     local finish
     holes.write, finish = gemm_output(plan, {

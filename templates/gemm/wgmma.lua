@@ -2,7 +2,6 @@
 -- stages, and so runs into the next job while the warpgroups that multiply are still storing the last.
 local block = require "lib.gemm.block"
 local cuda = require "lib.template"
-local hook = require "lib.fuse.hook"
 local warpgroup = require "lib.gemm.warpgroup"
 
 local KERNEL = cuda [[
@@ -138,7 +137,7 @@ return {
             s.threads, s.resident, s.registers = 3 * warpgroup.THREADS, 1, 232
             s.give, s.take = ("give_registers<%d>();"):format(LOADER_REGISTERS), "take_registers<232>();"
         end
-        s.ahead = hook.ahead(p.fusion.epilogue, s.run, s.registers - sums - 56)
+        s.ahead = p.fusion.epilogue:ahead(s.run, s.registers - sums - 56)
         return s
     end,
 

@@ -19,8 +19,12 @@ local value = require "lib.fuse.value"
 ---@field places Placed[]? where each of the host's elements ends up; without them it is changed in place
 ---@field before Stage[] which its host's kernel needs
 ---@field after Stage[] which need its host's kernel
+local Hook = {}
+Hook.__index = Hook
 
-local hook = {}
+---@param fields table
+---@return Hook
+function Hook.new(fields) return setmetatable(fields, Hook) end
 
 local CODE = cuda [[
     ${top}
@@ -64,12 +68,11 @@ local function words(h, width)
 end
 
 ---How many runs to fetch ahead, with so many registers to spare.
----@param h Hook
 ---@param width integer
 ---@param registers integer
 ---@return integer
-function hook.ahead(h, width, registers)
-    return math.max(1, math.min(registers // math.max(words(h, width), 1), MOST_AHEAD))
+function Hook:ahead(width, registers)
+    return math.max(1, math.min(registers // math.max(words(self, width), 1), MOST_AHEAD))
 end
 
 local function results(h) return lists.map(h.stage.targets, function(target) return target.node end) end
@@ -85,20 +88,32 @@ local function descendants(h)
     return found
 end
 
+---Adds the kernels that must precede the host's, and the workspace for those that follow.
+---@param plan Plan
+---@param name string
+function Hook:begin(plan, name)
+    if self.after[1] then kernel.hold(plan, self.host.memory) end
+    kernel.add_all(plan, name, self.before)
+end
+
+---Adds the kernels that follow the host's.
+---@param plan Plan
+---@param name string
+function Hook:finish(plan, name) kernel.add_all(plan, name, self.after) end
+
 ---Defines two functions of a run's place, where the rows of a batch are counted through. `fetch` starts its loads, and
 ---`finish` stores its results, or else leaves them in `values`, with zeros past the last column.
 ---@param plan Plan
----@param h Hook
 ---@param width integer
 ---@return Code
-function hook.code(plan, h, width)
-    local shape, j = h.stage.shape, nil
-    local top = value.begin(plan, h.stage, function(_, node)
-        return node == h.host and ("values[%s]"):format(j) or nil
+function Hook:code(plan, width)
+    local shape, j = self.stage.shape, nil
+    local top = value.begin(plan, self.stage, function(_, node)
+        return node == self.host and ("values[%s]"):format(j) or nil
     end)
     local ix, columns = top.site.ix, shape[#shape]
     local row, run = ix:variable("row", 0, 2.0 ^ 48), ix:counter("run", (columns + OVERHANG) // width)
-    top.site.pinned, j = descendants(h), ix:counter("j", width)
+    top.site.pinned, j = descendants(self), ix:counter("j", width)
     local runs = access.runs(top, { row, run }, j, width, "loaded.%s")
     runs.early = function(point) return is_far(ix, point, "^row$", "^run$") end
 
@@ -109,12 +124,12 @@ function hook.code(plan, h, width)
         coordinates["c" .. d] = coordinate
     end
     local bounds = { { index = frame[#shape], limit = columns }, { index = row, limit = expr.product(rows) } }
-    for i, target in ipairs(h.stage.targets) do
+    for i, target in ipairs(self.stage.targets) do
         local point = {}
-        for d, span in ipairs(h.places and h.places[i].tile or h.stage.point) do
+        for d, span in ipairs(self.places and self.places[i].tile or self.stage.point) do
             point[d] = { first = ix(expr.substitute(span.first, coordinates)), count = 1 }
         end
-        if h.places then
+        if self.places then
             value.store(runs, target, point, bounds)
         else
             local result = arithmetic.convert(value.at(runs.element, target.node, point), target.node, "real")
@@ -134,7 +149,7 @@ end
 ---@param columns integer
 ---@return {spans: Tile, made: Placed[], needs: Placed[]}?
 ---@return TileRefusal?
-function hook.tiles(ix, h, rows, columns)
+local function tiles(ix, h, rows, columns)
     local shape, t = h.stage.shape, { counts = {}, blocks = {} }
     for d, extent in ipairs(shape) do
         t.counts[d] = d == #shape and columns or d == #shape - 1 and rows or 1
@@ -149,30 +164,28 @@ function hook.tiles(ix, h, rows, columns)
 end
 
 ---Why a user's rule refuses a host's tile, if one does. Kiln's own rules need not, as the code goes by elements.
----@param h Hook?
 ---@param rows integer
 ---@param columns integer
 ---@return string?
-function hook.objection(h, rows, columns)
-    if not (h and h.stage.custom) then return nil end
-    local _, refusal = hook.tiles(Index.new(), h, rows, columns)
+function Hook:objection(rows, columns)
+    if not self.stage.custom then return nil end
+    local _, refusal = tiles(Index.new(), self, rows, columns)
     return refusal and refusal.text
 end
 
 ---Comments that give the tile that each input needs.
----@param h Hook
 ---@param name string
 ---@param rows integer
 ---@param columns integer
 ---@return Text
-function hook.describe(h, name, rows, columns)
+function Hook:describe(name, rows, columns)
     local ix = Index.new()
-    local found, refusal = hook.tiles(ix, h, rows, columns)
+    local found, refusal = tiles(ix, self, rows, columns)
     local lines = { found and ("// The %s takes the tile %s."):format(name, tile.text(ix, found.spans)) or {} }
-    for i, made in ipairs(found and h.places and found.made or {}) do
-        lines[#lines + 1] = ("//   %s gets %s"):format(h.stage.targets[i].memory.symbol, tile.text(ix, made.tile))
+    for i, made in ipairs(found and self.places and found.made or {}) do
+        lines[#lines + 1] = ("//   %s gets %s"):format(self.stage.targets[i].memory.symbol, tile.text(ix, made.tile))
     end
-    return { lines, kernel.describe(ix, h.stage, found and found.needs, refusal) }
+    return { lines, kernel.describe(ix, self.stage, found and found.needs, refusal) }
 end
 
-return hook
+return Hook

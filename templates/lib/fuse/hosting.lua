@@ -1,5 +1,7 @@
 -- Gives a matrix product its `prologue` and `epilogue`, and decides whether each can run inside its kernel.
+local Hook = require "lib.fuse.hook"
 local Schedule = require "lib.fuse.stages"
+local attributes = require "lib.fuse.attributes"
 local errors = require "lib.errors"
 local graph = require "lib.fuse.graph"
 local kernel = require "lib.fuse.kernel"
@@ -9,6 +11,7 @@ local reference = require "lib.fuse.reference"
 local settings = require "lib.core.settings"
 local signature = require "lib.fuse.signature"
 local tile = require "lib.fuse.tile"
+local trial = require "lib.fuse.trial"
 
 ---@class Fusion
 ---@field epilogue Hook?
@@ -22,12 +25,8 @@ local tile = require "lib.fuse.tile"
 ---@field operand string? the tensor that a prologue applies to
 ---@field depth string? its columns
 ---@field bias string? an optional tensor that is added before the epilogue, unless that names it
----@field always boolean? it has an epilogue even where the problem gives none
 
 local hosting = { SUMS = "whole_sums", OPERAND = "new_operand" }
-
----@type AttributeSpec
-hosting.epilogue = { "epilogue", type = "text", default = "", doc = "a Lua function of the sums, or its name" }
 
 local function reads_in_place(stage, host)
     local own = tile.key(stage.ix, stage.point, host.shape)
@@ -67,15 +66,15 @@ local function inline_epilogue(traced, outputs)
         if earlier.memory[host] then return nil end
     end
     if not (places and reads_in_place(stage, host)) then return nil end
-    return { stage = stage, host = host, places = places, before = before, after = {} }
+    return Hook.new { stage = stage, host = host, places = places, before = before, after = {} }
 end
 
 ---Any other has the sums stored in f32, and follows as kernels of its own.
 local function separate_epilogue(traced, outputs)
     local schedule, host = Schedule.new("epilogue", traced.real), traced.host
     local stage = schedule:stage { shape = host.shape, targets = { { node = host, memory = host.memory } } }
-    local after = schedule:all(traced.graph, outputs)
-    return { stage = stage, host = host, places = { { node = host, tile = stage.point } }, before = {}, after = after }
+    local places, after = { { node = host, tile = stage.point } }, schedule:all(traced.graph, outputs)
+    return Hook.new { stage = stage, host = host, places = places, before = {}, after = after }
 end
 
 local function settle_prologue(name, fusion, float)
@@ -88,7 +87,9 @@ local function settle_prologue(name, fusion, float)
     local targets = { { node = results[1], memory = { symbol = hosting.OPERAND, dtype = float, shape = host.shape } } }
     local schedule = Schedule.new("prologue", traced.real)
     local stage = schedule:stage { shape = host.shape, targets = targets, hosted = true }
-    fusion.prologue = reads_in_place(stage, host) and { stage = stage, host = host, before = schedule:earlier() } or nil
+    if reads_in_place(stage, host) then
+        fusion.prologue = Hook.new { stage = stage, host = host, before = schedule:earlier(), after = {} }
+    end
     fusion.prologue_pass, traced.outputs = Schedule.new("prologue", traced.real):all(traced.graph, targets), targets
 end
 
@@ -98,15 +99,15 @@ local function inputs_of(op, p)
 end
 
 ---The names that the problem gives to the expressions.
-local function foreign_names(asked, expressions)
+local function foreign_names(asked, expressions, taken)
     local names = {}
-    for name in (signature.setting(asked, "inputs") or ""):gmatch "([%w_]+)%s*[:%[]" do
+    for name in (attributes.text(asked, "inputs") or ""):gmatch "([%w_]+)%s*[:%[]" do
         names[#names + 1] = name
     end
     for _, expression in ipairs(expressions) do
         names = lists.join(names, lists.copy(expression.parameters, 2))
     end
-    return names
+    return lists.filter(names, function(name) return not lists.has(taken, name) end)
 end
 
 ---Binds the op as if it had no expressions, for its sizes and its dtype.
@@ -154,68 +155,75 @@ local function settle(asked, fusion, float)
     end
 end
 
----@param op Op whose `dims` are a list
----@param spec HostSpec
----@return fun(asked: Asked, bind: fun(asked: Asked, op: Op): Call): Op?
-function hosting.specialize(op, spec)
-    return function(asked, bind)
-        local prologue = spec.operand and signature.expression(asked, "prologue")
-        local epilogue = signature.expression(asked, "epilogue", spec.always and "copy" or nil)
-        if not epilogue then return nil end
-        local expressions, dims = prologue and { prologue, epilogue } or { epilogue }, op.dims --[[@as DimSpec[] ]]
-        local taken = settings.names(op.attributes, settings.names(dims))
-        local foreign = lists.filter(foreign_names(asked, expressions), function(name)
-            return not lists.has(taken, name)
-        end)
-
-        local call = bind_alone(asked, bind, op, spec, foreign)
-        local p, rows, sizes = call.values, {}, {}
-        local tensors = lists.filter(inputs_of(op, p), function(tensor) return tensor[1] ~= spec.bias end)
-        for _, dim in ipairs(call.dims) do
-            if lists.has(spec.rows, dim[1]) and not dim.absent then
-                rows[#rows + 1], sizes[dim[1]] = dim[1], p[dim[1]]
-            end
-        end
-        epilogue.host = { symbol = hosting.SUMS, dtype = "f32", shape = lists.join(rows, { p[spec.columns] }) }
+---Adds the expressions' share to the op's reference, sample and tolerance.
+local function surround(extended, op, fusion)
+    local prologue, epilogue = fusion.traced.prologue, fusion.traced.epilogue
+    function extended.reference(plan, p)
         if prologue then
-            local name, shape = assert(spec.operand), lists.join(rows, { p[spec.depth] })
-            prologue.host = { symbol = name, tensor = name, dtype = p.dtype, shape = shape, strided = true }
+            kernel.hold(plan, prologue.outputs[1].memory)
+            reference.add(plan, "prologue", prologue.graph, prologue.outputs, prologue.real)
         end
-        if spec.bias and not lists.has(lists.copy(epilogue.parameters, 2), spec.bias) then
-            local passed = lists.filter(asked.request.args, function(arg) return arg.name == spec.bias end)[1]
-            epilogue.addend = (passed or p.has[spec.bias] or lists.has(foreign, spec.bias)) and spec.bias or nil
-        end
-
-        local fusion = signature.trace(asked, {
-            expressions = expressions, sizes = sizes, float = p.dtype, taken = settings.names(tensors, taken),
-            usual = usual_shape, guesses = guesses_for(rows, sizes),
-        })
-        settle(asked, fusion, p.dtype)
-        local extended = signature.extend(asked, op, fusion, {
-            tensors = tensors,
-            dims = lists.map(dims, function(dim)
-                local pinned = sizes[dim[1]] and not fusion.dynamic
-                return pinned and setmetatable({ dim[1], dynamic = false }, { __index = dim }) or dim
-            end),
-        })
-        if #expressions == 1 and epilogue.text == "copy" then extended.settled.graph = "" end
-        return extended
+        kernel.hold(plan, epilogue.host.memory)
+        op.reference(plan, p)
+        reference.add(plan, "epilogue", epilogue.graph, fusion.outputs, epilogue.real)
+    end
+    function extended.sample(plan, p)
+        op.sample(plan, p)
+        trial.sample(plan, fusion)
+    end
+    function extended.tolerance(p, tensor)
+        local before = prologue and trial.tolerance(prologue, tensor) or 0
+        return math.max(op.tolerance(p), before, trial.tolerance(epilogue, tensor))
     end
 end
 
----Adds the loops that take `whole_sums`, which `sum` must fill, to the outputs.
----@param plan Plan
----@param fusion Fusion
----@param sum fun()
-function hosting.reference(plan, fusion, sum)
-    local prologue, epilogue = fusion.traced.prologue, fusion.traced.epilogue
-    if prologue then
-        kernel.hold(plan, prologue.outputs[1].memory)
-        reference.add(plan, "prologue", prologue.graph, prologue.outputs, prologue.real)
+---The op for one call's expressions. Its `p` has a `fusion`, and then its own reference must read `new_operand` if
+---there is a prologue, and write `whole_sums`.
+---@param op Op whose `dims` are a list, and whose `tolerance` is a function
+---@param spec HostSpec
+---@param asked Asked
+---@param bind fun(asked: Asked, op: Op): Call
+---@return Op
+function hosting.specialize(op, spec, asked, bind)
+    local prologue = spec.operand and signature.expression(asked, "prologue")
+    local epilogue = assert(signature.expression(asked, "epilogue", "copy"))
+    local expressions, dims = prologue and { prologue, epilogue } or { epilogue }, op.dims --[[@as DimSpec[] ]]
+    local taken = settings.names(op.attributes, settings.names(dims))
+    local foreign = foreign_names(asked, expressions, taken)
+
+    local call = bind_alone(asked, bind, op, spec, foreign)
+    local p, rows, sizes = call.values, {}, {}
+    local tensors = lists.filter(inputs_of(op, p), function(tensor) return tensor[1] ~= spec.bias end)
+    for _, dim in ipairs(call.dims) do
+        if lists.has(spec.rows, dim[1]) and not dim.absent then
+            rows[#rows + 1], sizes[dim[1]] = dim[1], p[dim[1]]
+        end
     end
-    kernel.hold(plan, epilogue.host.memory)
-    sum()
-    reference.add(plan, "epilogue", epilogue.graph, fusion.outputs, epilogue.real)
+    epilogue.host = { symbol = hosting.SUMS, dtype = "f32", shape = lists.join(rows, { p[spec.columns] }) }
+    if prologue then
+        local name, shape = assert(spec.operand), lists.join(rows, { p[spec.depth] })
+        prologue.host = { symbol = name, tensor = name, dtype = p.dtype, shape = shape, strided = true }
+    end
+    if spec.bias and not lists.has(lists.copy(epilogue.parameters, 2), spec.bias) then
+        local passed = lists.filter(asked.request.args, function(arg) return arg.name == spec.bias end)[1]
+        epilogue.addend = (passed or p.has[spec.bias] or lists.has(foreign, spec.bias)) and spec.bias or nil
+    end
+
+    local fusion = signature.trace(asked, {
+        expressions = expressions, sizes = sizes, float = p.dtype, taken = settings.names(tensors, taken),
+        usual = usual_shape, guesses = guesses_for(rows, sizes),
+    })
+    settle(asked, fusion, p.dtype)
+    local extended = signature.extend(asked, op, fusion, {
+        tensors = tensors,
+        dims = lists.map(dims, function(dim)
+            local pinned = sizes[dim[1]] and not fusion.dynamic
+            return pinned and setmetatable({ dim[1], dynamic = false }, { __index = dim }) or dim
+        end),
+    })
+    if #expressions == 1 and epilogue.text == "copy" then extended.settled.graph = "" end
+    surround(extended, op, fusion)
+    return extended
 end
 
 return hosting

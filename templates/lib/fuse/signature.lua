@@ -3,6 +3,7 @@
 -- Nothing tells which extents of a caller's tensors could vary. So the expressions are traced with a few guesses at
 -- that, from the boldest on, and the first that they only carry along stands. The last guess is that none can.
 local arithmetic = require "lib.fuse.arithmetic"
+local attributes = require "lib.fuse.attributes"
 local dtype = require "lib.dtype"
 local errors = require "lib.errors"
 local expr = require "lib.expr"
@@ -44,12 +45,6 @@ local signature = {}
 
 local MOST_ARGUMENTS = 40
 
----@type AttributeSpec[]
-signature.attributes = {
-    { "inputs", type = "text", default = "", doc = "the expressions' parameters, such as x:bf16[B,4096],eps:real" },
-    { "graph", type = "text", default = "", doc = "a hash of what they compute, which Kiln sets" },
-}
-
 ---@return any never
 local function blame(op, fault) return errors.refuse("%s: %s", op, tostring(fault)) end
 
@@ -68,30 +63,19 @@ function signature.insist(asked, attribute, work)
     return result or blame(asked.name, attribute .. ": " .. assert(refusal).text)
 end
 
----The text of a setting, whatever the case of its name.
----@param asked Asked
----@param name string
----@return string?
-function signature.setting(asked, name)
-    for _, setting in ipairs(asked.settings) do
-        if settings.resolve(setting.name, { name }) then return setting.text end
-    end
-end
-
 ---@param asked Asked
 ---@param attribute string
 ---@param default string?
 ---@return Expression?
 function signature.expression(asked, attribute, default)
-    local text = signature.setting(asked, attribute)
-    text = text ~= "" and text or default
+    local text = attributes.text(asked, attribute) or default
     if not text then return nil end
     local parameters, fault = trace.parameters(attribute, text)
     return { attribute = attribute, text = text, parameters = parameters or blame(asked.name, fault) }
 end
 
 local function stated(asked, setting)
-    return inputs.read(asked.name, signature.setting(asked, "inputs") or "", setting.sizes, setting.float)
+    return inputs.read(asked.name, attributes.text(asked, "inputs") or "", setting.sizes, setting.float)
 end
 
 ---What the call says of each name that an expression could use.

@@ -2,8 +2,6 @@
 -- with split-K, by way of the workspace and a second kernel that adds the parts in a fixed order.
 local cuda = require "lib.template"
 local expr = require "lib.expr"
-local hook = require "lib.fuse.hook"
-local kernel = require "lib.fuse.kernel"
 
 -- Past the edges the epilogue works on the last row or column. With no branch around it, the compiler
 -- can share its loads among rows.
@@ -95,14 +93,13 @@ return function(plan, spec)
     if fused then
         plan:include(require "lib.gemm.sums")
         plan:include(FINISH_AHEAD)
-        if fused.after[1] then kernel.hold(plan, fused.host.memory) end
-        kernel.add_all(plan, spec.name .. "_inputs", fused.before)
+        fused:begin(plan, spec.name .. "_inputs")
         holes.finish_all = {
-            hook.code(plan, fused, spec.run),
+            fused:code(plan, spec.run),
             ("finish_runs<%d>(sums, place_row, sums_column, fetch, finish);"):format(spec.ahead),
         }
         holes.finish_run = {
-            hook.code(plan, fused, holes.partial_width),
+            fused:code(plan, holes.partial_width),
             "finish(run_row, run_column, fetch(run_row, run_column), values);",
         }
     else
@@ -121,6 +118,6 @@ return function(plan, spec)
             block = FINISH_THREADS,
             body = FINISH_KERNEL(holes),
         }
-        if fused then kernel.add_all(plan, spec.name .. "_epilogue", fused.after) end
+        if fused then fused:finish(plan, spec.name .. "_epilogue") end
     end
 end

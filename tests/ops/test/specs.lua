@@ -3,6 +3,7 @@
 local Index = require "lib.fuse.index"
 local access = require "lib.fuse.access"
 local arithmetic = require "lib.fuse.arithmetic"
+local attributes = require "lib.fuse.attributes"
 local cuda = require "lib.template"
 local errors = require "lib.errors"
 local expr = require "lib.expr"
@@ -17,7 +18,8 @@ local op = require "test.common" {
     attributes = {
         { "fn", type = "text", default = "copy" },
         { "case", type = "text", default = "" },
-        table.unpack(signature.attributes),
+        attributes.inputs,
+        attributes.graph,
     },
     dims = {},
     tensors = {},
@@ -82,7 +84,7 @@ end
 local function volume(spans) return expr.product(tile.counts(spans)) end
 
 function op.specialize(asked)
-    local text = signature.setting(asked, "case")
+    local text = attributes.text(asked, "case")
     if not text then return nil end
     local ix, expressions = Index.new(), { (signature.expression(asked, "fn")) }
     local fusion = signature.trace(asked, { expressions = expressions, sizes = {}, guesses = {}, taken = {} })

@@ -1,0 +1,22 @@
+-- The attributes of an op that takes expressions. They stand apart so that a call with none need not load the fuser.
+local settings = require "lib.core.settings"
+
+local attributes = {}
+
+---@type AttributeSpec, AttributeSpec, AttributeSpec
+attributes.epilogue, attributes.inputs, attributes.graph =
+    { "epilogue", type = "text", default = "", doc = "a Lua function of the sums, or its name" },
+    { "inputs", type = "text", default = "", doc = "the expressions' parameters, such as x:bf16[B,4096],eps:real" },
+    { "graph", type = "text", default = "", doc = "a hash of what they compute, which Kiln sets" }
+
+---The text of a setting, whatever the case of its name, unless it is absent or empty.
+---@param asked Asked
+---@param name string
+---@return string?
+function attributes.text(asked, name)
+    for _, setting in ipairs(asked.settings) do
+        if settings.resolve(setting.name, { name }) then return setting.text ~= "" and setting.text or nil end
+    end
+end
+
+return attributes
