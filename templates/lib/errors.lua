@@ -37,7 +37,7 @@ function errors.unknown(where, what, name, known)
     local nearest, least = nil, math.huge
     for _, candidate in ipairs(known) do
         local d = distance(name:sub(1, 60):lower(), candidate:lower())
-        if d < least then nearest, least = candidate, d end
+        if d < least or d == least and #candidate == #name and #nearest ~= #name then nearest, least = candidate, d end
     end
     local advice = nearest and ("expected one of %s"):format(table.concat(known, ", ")) or "there are none"
     if least <= math.max(2, #name // 2) and least < #name + 1 then

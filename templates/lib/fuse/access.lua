@@ -122,6 +122,7 @@ end
 function access.read(scope, memory, point)
     local ix, runs, bounds = scope.site.ix, scope.runs, access.bounds(point, memory.shape)
     local key = memory.symbol .. tile.key(ix, point, memory.shape)
+    scope:define_starts(point) -- first, as one may be a team's sum, which ends the loads that are being gathered
     if runs and not runs.loaded[key] then runs.loaded[key] = load_run(runs, memory, point, bounds) end
     if runs and runs.loaded[key] then return runs.loaded[key] end
     local element = ("%s[%s]"):format(memory.symbol, scope:index(offset_of(ix, memory, point)))

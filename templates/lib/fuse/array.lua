@@ -10,6 +10,8 @@ array.functions = {}
 
 local Array, Shape = {}, {}
 
+local DEEPEST = 8
+
 local function map(value, change)
     if type(value) ~= "table" or getmetatable(value) then return value end
     local changed = {}
@@ -25,10 +27,13 @@ function array.wrap(node) return setmetatable({ node = node }, Array) end
 
 ---Turns arrays into nodes and shapes into lists, in a value and in its lists.
 ---@param value any
+---@param depth integer?
 ---@return any
-function array.unwrap(value)
+function array.unwrap(value, depth)
+    if depth == DEEPEST then graph.fail "its lists are nested too deeply" end
     local kind = getmetatable(value)
-    return kind == Array and value.node or kind == Shape and value.extents or map(value, array.unwrap)
+    return kind == Array and value.node or kind == Shape and value.extents
+        or map(value, function(item) return array.unwrap(item, (depth or 0) + 1) end)
 end
 
 ---Makes a function of nodes into one of arrays.
@@ -78,6 +83,8 @@ function Array.__unm(a) return array.functions.neg(a) end
 
 function Array.__lt() graph.fail "Lua cannot compare arrays; use lt, le, gt, ge, eq or ne, and select" end
 Array.__le, Array.__eq = Array.__lt, Array.__lt
+
+function Array.__len() graph.fail "an array has no length; use x.shape" end
 
 function Array.__tostring(self) return self.node.dtype .. graph.text(self.node.shape) end
 

@@ -28,6 +28,7 @@ local expr = require "lib.expr"
 ---@field customs table<Custom, integer> a number that tells each from the others
 ---@field label string? the function of the vocabulary that is running
 ---@field place string? where the expression last named one
+---@field bottom string? the place on the stack below which nothing is the expression's
 ---@field wants_integer Node? a real value that stood where an integer must
 ---@field digest integer a hash of its nodes
 
@@ -35,6 +36,9 @@ local graph = { MAX_NODES = 1024, MAX_RANK = 8 }
 
 ---@type Graph?
 local tracing
+
+---Where the function so many levels up the stack stands, as "fn:1: ".
+local function place_at(level) return (select(2, pcall(error, "", level + 2))) end
 
 ---Calls `build`, and gathers the nodes that it makes.
 ---@param build fun(g: Graph)
@@ -44,7 +48,8 @@ function graph.trace(build)
     local g = { nodes = {}, known = {}, outputs = {}, stores = {}, contents = {}, customs = {}, digest = 0 }
     local outer = tracing
     tracing = g
-    local succeeded, fault = pcall(build, g)
+    local function run() g.bottom = place_at(1); build(g) end
+    local succeeded, fault = pcall(run)
     tracing = outer
     if fault == "not enough memory" then error(fault, 0) end
     return g, not succeeded and (fault or "an error with no message") or nil
@@ -53,11 +58,12 @@ end
 ---@return Graph
 function graph.current() return tracing or error("arrays exist only while an expression is traced", 0) end
 
----The innermost line on the stack that is not the library's, as "fn:1:".
+---The innermost line of the expression on the stack, as "fn:1:".
 ---@return string?
 function graph.place()
-    for level = 3, 24 do
-        local _, place = pcall(error, "", level)
+    for level = 2, 24 do
+        local place = place_at(level)
+        if place == graph.current().bottom then return nil end
         if place ~= "" and not place:find "^lib/" then return place:sub(1, -2) end
     end
 end

@@ -180,9 +180,11 @@ function F.slice(x, start, stop, step)
     return moved({ op = "slice", args = { x }, shape = shape, start = start, step = step }, start, step)
 end
 
+---An extent of `false` is all of that dimension.
 local function window(x, size, what)
     return list(size, what, function(extent, d)
-        return extent == x.shape[d] and extent or integer(extent, "an extent of " .. what, 0, fixed(x.shape[d]))
+        if extent == false or extent == x.shape[d] then return x.shape[d] end
+        return integer(extent, "an extent of " .. what, 0, fixed(x.shape[d]))
     end, #x.shape)
 end
 

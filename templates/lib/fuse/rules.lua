@@ -1,6 +1,7 @@
 -- How a tile crosses each operation. `pull` goes from a tile of the result to one for each operand, and `push` from
 -- those of some operands, the rest being nil, to the tile that they complete. An operand of rank 0 needs none.
 local dtype = require "lib.dtype"
+local errors = require "lib.errors"
 local expr = require "lib.expr"
 local graph = require "lib.fuse.graph"
 local lists = require "lib.lists"
@@ -261,13 +262,20 @@ R.tile = {
 
 local CLASSES = { not_rectangular = true, partial_sum = true, paths_disagree = true }
 
----Checks what a user's rule has returned for `arrays`.
-local function users_tiles(ix, node, spans, arrays, answer, class)
+local function is_index(value) return math.type(value) == "integer" or expr.is_symbolic(value) end
+
+---Asks a user's rule, and checks its tiles of `arrays`.
+local function users_tiles(ix, node, spans, arrays, rule)
+    local succeeded, answer, class = pcall(rule)
+    if not succeeded then errors.refuse("the rule of %s: %s", node.label, tostring(answer)) end
     if type(answer) ~= "table" then
         refuse(CLASSES[class] and class or "not_rectangular", ix, node, spans, "its own rule refuses that")
     end
     return each(arrays, function(array, k)
         local own = each(type(answer[k]) == "table" and answer[k] or {}, function(span, d)
+            if span and not (type(span) == "table" and is_index(span.first) and is_index(span.bound or 0)) then
+                errors.refuse("the rule of %s: expected a span such as {first = 0, count = 8}", node.label)
+            end
             return span or tile.whole(array.shape[d] or 1)
         end)
         return (own[1] or array.shape[1]) and tile.admit(ix, own, array) or own
@@ -278,14 +286,16 @@ R.custom = {
     pull = function(ix, node, spans)
         if node.maps then return MAPPED.pull(ix, node, spans) end
         if not node.custom.pull then refuse("not_rectangular", ix, node, spans, "it has no pull rule") end
-        return users_tiles(ix, node, spans, node.args, node.custom.pull(spans, node.result))
+        return users_tiles(ix, node, spans, node.args, function() return node.custom.pull(spans, node.result) end)
     end,
     push = function(ix, node, given)
         if node.maps then return MAPPED.push(ix, node, given) end
         local spans = given[next(given)]
         if not node.custom.push then refuse("no_spec", ix, node, spans, "it has no push rule") end
-        local answer, class = node.custom.push(given, node.result)
-        return users_tiles(ix, node, spans, { node }, answer and { answer }, class)[1]
+        return users_tiles(ix, node, spans, { node }, function()
+            local answer, class = node.custom.push(given, node.result)
+            return answer and { answer }, class
+        end)[1]
     end,
 }
 

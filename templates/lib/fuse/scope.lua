@@ -92,6 +92,17 @@ local function atom_text(scope, atom)
     return scope.known[atom]
 end
 
+---Works out the values of the graph that a point depends on.
+---@param point Tile
+function Scope:define_starts(point)
+    local ix = self.site.ix
+    for _, span in ipairs(point) do
+        for name in pairs(ix:form(ix(span.first)).uses) do
+            if ix.scalars[name] then self.site.define(self, ix.scalars[name]) end
+        end
+    end
+end
+
 ---CUDA for an index, in 32 bits where its range allows. Its variables must be signed.
 ---@param e Int
 ---@return string

@@ -97,7 +97,7 @@ end
 local function takes_on(stage, node, points, teams)
     local outer, terms = outer_axes(stage, node, points), graph.volume(node.extents)
     local each_its_own = outer == #stage.shape
-    if terms == 0 or each_its_own and terms <= FEW_TERMS then return true end
+    if terms == 0 or (each_its_own or outer == 0) and terms <= FEW_TERMS then return true end
     local row = lists.copy(stage.shape, (outer or 0) + 1)
     local fits = math.type(expr.product(row)) == "integer" and graph.volume(row) <= LONGEST_ROW
     if teams and outer and outer == (stage.outer or outer) and fits then

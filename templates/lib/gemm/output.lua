@@ -19,11 +19,18 @@ local WRITE = cuda [[
     if (split_k > 1) {
         sums.each_run(place_row, sums_column, [&](i64 run_row, u32 run_column, auto& values) {
             f32* const part = partial + (split * ${rows} + run_row) * ${columns};
-            if (run_row < ${rows}) store_run<${partial_width}>(part, run_column, ${columns}, values);
+            ${store_part}
         });
     } else {
         ${finish_all}
     }
+]]
+
+local STORE_PART = cuda "if (run_row < ${rows}) store_run<${partial_width}>(part, run_column, ${columns}, values);"
+
+local PUT_PART = cuda [[
+    auto inside = [&](int j) { return run_row < ${rows} && run_column + j < ${columns}; };
+    put_run<${step}, false>(part, run_column, values, inside);
 ]]
 
 local FINISH_ALL = cuda [[
@@ -94,6 +101,8 @@ return function(plan, spec)
         plan:include(require "lib.gemm.sums")
         plan:include(FINISH_AHEAD)
         fused:begin(plan, spec.name .. "_inputs")
+        holes.step = math.min(holes.partial_width, spec.run)
+        holes.store_part = PUT_PART(holes)
         holes.finish_all = {
             fused:code(plan, spec.run),
             ("finish_runs<%d>(sums, place_row, sums_column, fetch, finish);"):format(spec.ahead),
@@ -106,7 +115,7 @@ return function(plan, spec)
         local tensor = plan.p.tensors[spec.output]
         holes.output, holes.epilogue, holes.width = spec.output, spec.epilogue, tensor.align // tensor.size
         holes.finish_run = FINISH_RUN(holes)
-        holes.finish_all = FINISH_ALL(holes)
+        holes.finish_all, holes.store_part = FINISH_ALL(holes), STORE_PART(holes)
     end
     local split_sums = spec.split_k > 1 and rows * columns or 0
     plan:argument("split_k", spec.split_k)
