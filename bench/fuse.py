@@ -1,0 +1,135 @@
+"""Times gemm beside cuBLAS and torch.compile, fused expressions beside a copy, and the convolution's epilogue.
+
+Needs a GPU and PyTorch. Every result is first compared with float64 from PyTorch. L2 is cold for each launch.
+"""
+
+import argparse
+import statistics
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import scenes
+import torch
+from layer import Layer, relative_error
+from libkiln import Kiln, Plan
+from timing import cold_medians
+from torch.nn.functional import gelu, linear, rms_norm, silu
+
+Formula = Callable[..., torch.Tensor]
+
+TOLERANCE = {torch.bfloat16: 4e-3, torch.float16: 6e-4}
+PRODUCTS = (4096, 4096, 4096), (8192, 8192, 8192), (16, 8192, 8192), (256, 256, 65536)  # M, N, K
+FUSED_PRODUCT = 8192, 4096, 1024
+SIDE, CHANNELS = 8192, 128
+
+# The Lua, the same in PyTorch, and the rank of y.
+EXPRESSIONS: dict[str, tuple[str, Formula, int]] = {
+    "chain": ("silu(x * y + 1) * 0.5 - y", lambda x, y: silu(x * y + 1) * 0.5 - y, 2),
+    "transpose": ("transpose(x) + y", lambda x, y: (x.T + y).contiguous(), 2),
+    "rms_norm": ("rms_norm(x, y, 1e-6)", lambda x, y: rms_norm(x, y.shape, y, 1e-6), 1),
+}
+
+
+def normal(*shape: int) -> torch.Tensor:
+    return torch.randn(shape, dtype=torch.bfloat16)
+
+
+def checked(kiln: Kiln, problem: str, exact: torch.Tensor, **inputs: torch.Tensor) -> Plan:
+    output = kiln.new_output(problem, "output", **inputs)
+    plan = Plan(kiln, problem, **inputs, output=output)
+    output.fill_(torch.nan)
+    plan()
+    if not (error := relative_error(output, exact)) <= TOLERANCE[output.dtype]:
+        raise SystemExit(f"{problem} with {plan.config}: relative error {error:.2g}")
+    return plan
+
+
+def in_float64(formula: Formula, tensors: dict[str, torch.Tensor]) -> torch.Tensor:
+    return formula(*(tensor.double() for tensor in tensors.values()))
+
+
+def products(kiln: Kiln, _: argparse.Namespace) -> None:
+    shares = []
+    for m, n, k in PRODUCTS:
+        tensors = {"a": normal(m, k), "b": normal(n, k)}
+        plan = checked(kiln, "gemm", in_float64(linear, tensors), **tensors)
+        cublas = partial(torch.mm, tensors["a"], tensors["b"].T, out=plan.tensors["output"])
+        times = cold_medians({"Kiln": plan, "cuBLAS": cublas})
+        shares.append(times["cuBLAS"] / times["Kiln"])
+        print(f"  {m} x {n} x {k}: {times['Kiln']:.1f} us, {2e-6 * m * n * k / times['Kiln']:.0f} TFLOP/s", end=", ")
+        print(f"cuBLAS {times['cuBLAS']:.1f} us, {plan.config}", flush=True)
+    print(f"  {statistics.geometric_mean(shares):.1%} of cuBLAS's speed, by geometric mean")
+
+
+def fused_product(kiln: Kiln, _: argparse.Namespace) -> None:
+    def layer(a: torch.Tensor, b: torch.Tensor, bias: torch.Tensor, skip: torch.Tensor) -> torch.Tensor:
+        return gelu(linear(a, b, bias)) + skip
+
+    m, n, k = FUSED_PRODUCT
+    tensors = {"a": normal(m, k), "b": normal(n, k) / k**0.5, "bias": normal(n), "skip": normal(m, n)}
+    problem = 'gemm epilogue="function(acc, bias, skip) return gelu(acc + bias) + skip end"'
+    plan = checked(kiln, problem, in_float64(layer, tensors), **tensors)
+    modes = "default", "max-autotune-no-cudagraphs"
+    peers = {mode: partial(torch.compile(layer, mode=mode), *tensors.values()) for mode in modes}
+    for peer in peers.values():
+        peer()
+    times = cold_medians({"Kiln": plan, **peers})
+    print(f"  {times['Kiln']:.1f} us, {plan.config}")
+    for mode in modes:
+        print(f"  torch.compile, {mode}: {times[mode]:.1f} us", flush=True)
+
+
+def expressions(kiln: Kiln, _: argparse.Namespace) -> None:
+    for name, (lua, formula, rank) in EXPRESSIONS.items():
+        tensors = {"x": normal(SIDE, SIDE), "y": normal(*[SIDE] * rank)}
+        plan = checked(kiln, f'fuse fn="function(x, y) return {lua} end"', in_float64(formula, tensors), **tensors)
+        moved = sum(tensor.nbytes for tensor in plan.tensors.values())
+        source, target = torch.empty(2, moved // 2, dtype=torch.uint8)
+        compiled = partial(torch.compile(formula), *tensors.values())
+        compiled()
+        times = cold_medians({"Kiln": plan, "copy": partial(target.copy_, source), "compiled": compiled})
+        print(f"  {name}: {times['Kiln']:.1f} us, {times['copy'] / times['Kiln']:.1%} of a copy's rate", end=", ")
+        print(f"torch.compile {times['compiled']:.1f} us, {plan.config}", flush=True)
+
+
+def convolution(kiln: Kiln, options: argparse.Namespace) -> None:
+    layer = Layer(kiln, scenes.load("lidar", options.scans), CHANNELS, torch.float16)
+    tensors, sums = layer.arguments("forward"), layer.exact("forward")
+    del tensors["output"]
+    more = {"scale": torch.randn(CHANNELS), "shift": torch.randn(CHANNELS), "skip": layer.grad_output}
+    problem = 'conv.forward epilogue="function(acc, scale, shift, skip) return relu(acc * scale + shift) + skip end"'
+    exact = (sums * more["scale"] + more["shift"]).relu() + more["skip"]
+    plans = {
+        "plain": checked(kiln, "conv.forward", sums, **tensors),
+        "fused": checked(kiln, problem, exact, **tensors, **more),
+    }
+    times = cold_medians(plans)
+    for name, plan in plans.items():
+        print(f"  {name}: {times[name]:.1f} us, {plan.config}")
+    print(f"  the epilogue adds {times['fused'] / times['plain'] - 1:.1%}")
+
+
+CASES = {case.__name__: case for case in (products, fused_product, expressions, convolution)}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("cases", nargs="*", default=list(CASES), help=", ".join(CASES))
+    parser.add_argument("--library", type=Path, default=Path("build/libkiln.so"))
+    parser.add_argument("--scans", type=Path, help="an .npz of real scenes; without it they are made up")
+    options = parser.parse_args()
+    if unknown := set(options.cases) - set(CASES):
+        parser.error(f"there is no case {min(unknown)}")
+
+    torch.manual_seed(0)
+    torch.set_default_device("cuda")
+    kiln = Kiln(options.library)
+    print(torch.cuda.get_device_name())
+    for name in options.cases:
+        print(f"{name}:")
+        CASES[name](kiln, options)
+
+
+if __name__ == "__main__":
+    main()
