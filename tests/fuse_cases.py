@@ -1,4 +1,4 @@
-"""Checks the fuser against a file of cases, one JSON object to a line. docs/architecture.md describes the format.
+"""Checks the fuser against a file of cases, one JSON object to a line. docs/fuse.md describes the format.
 
 The specs and the values of single tiles come from the op test.specs, and the values of whole arrays from `fuse`.
 """
@@ -12,6 +12,7 @@ import subprocess
 import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
+from operator import add, floordiv, mod, mul, sub
 from pathlib import Path
 
 import numpy as np
@@ -19,6 +20,7 @@ from graphs import evaluate, function, local, lua
 from harness import KILN, TESTS, load, safetensors
 
 DTYPES = {"f32": "<f4", "i32": "<i4", "key": "<i8"}
+OPERATORS = {"+": add, "-": sub, "*": mul, "//": floordiv, "%": mod, "min": min, "max": max}
 TOLERANCE = 1e-4
 
 
@@ -60,14 +62,15 @@ class Case:
         self.points = self.expected.get("points", [[0] * len(case["grid"])])
         self.pull = case["direction"] == "pull"
 
-    def run(self, op, *settings):
+    def run(self, op, *settings, attribute="fn", tensors=None):
+        tensors = {local(name): x for name, x in self.inputs.items()} | (tensors or {})
         kinds = (f"{local(name)}:{'real' if isinstance(x, float) else 'int'}" for name, x in self.scalars.items())
         values = (f"{local(name)}={x}" for name, x in self.scalars.items() if x is not None)
-        words = [KILN, "run", op, f"fn={function(self.body)}", f"inputs={','.join(kinds)}", *values, *settings]
+        words = [KILN, "run", op, f"{attribute}={function(self.body)}", f"inputs={','.join(kinds)}", *values, *settings]
         with tempfile.TemporaryDirectory() as folder:
             source, out = Path(folder, "in.safetensors"), Path(folder, "out.safetensors")
-            source.write_bytes(safetensors({local(name): x for name, x in self.inputs.items()}))
-            words += ["--in", source] if self.inputs else []
+            source.write_bytes(safetensors(tensors))
+            words += ["--in", source] if tensors else []
             words += ["--out", out, "--device", self.device, "--mode", "nearest", "--ops", TESTS / "ops"]
             done = subprocess.run([*words, "--db", f"{folder}/kiln.db"], capture_output=True, text=True, check=False)
             if done.returncode == 0:
@@ -125,8 +128,23 @@ class Case:
         require(not left, f"there are further tiles, of {[name for name, _ in left]}")
 
     def index_value(self, index, point):
-        names = {f"g{axis}": at for axis, at in enumerate(point)} | {local(n): x for n, x in self.scalars.items()}
-        return eval(index_text(index), {"__builtins__": {"min": min, "max": max}}, names)
+        if isinstance(index, list):
+            return OPERATORS[index[0]](*(self.index_value(side, point) for side in index[1:]))
+        return ({f"g{axis}": at for axis, at in enumerate(point)} | self.scalars).get(index, index)
+
+    def spans_at(self, name, point):
+        spec = self.case["specs"][name]
+        return list(self.spans(spec["block"], [self.index_value(index, point) for index in spec["index"]]))
+
+    @staticmethod
+    def box(spans, shape):
+        """The index of those elements of a tile that lie in its array."""
+        pairs = zip(spans, shape, strict=True)
+        return np.ix_(*(np.arange(max(first, 0), min(first + count, extent)) for (first, count), extent in pairs))
+
+    def known(self):
+        arrays = {name: x.astype(np.float64 if x.dtype.kind == "f" else np.int64) for name, x in self.inputs.items()}
+        return arrays | {name: np.array(x or 0) for name, x in self.scalars.items()}
 
     def check_values(self, found, exact):
         whole = self.run("fuse")
@@ -134,16 +152,13 @@ class Case:
             got, spec = whole[f"output{n}" if len(exact) > 1 else "output"], self.case["specs"][name]
             close(got, exact[n], f"all of {name}")
             for p, point in enumerate(self.points):
-                spans = list(self.spans(spec["block"], [self.index_value(index, point) for index in spec["index"]]))
-                kept = [
-                    np.arange(max(first, 0), min(first + count, end))
-                    for (first, count), end in zip(spans, got.shape, strict=True)
-                ]
+                spans = self.spans_at(name, point)
+                kept = self.box(spans, got.shape)
                 tile = found[f"values{n}"][p].reshape([span_of(entry)[2] for entry in spec["block"]])
-                tile = tile[np.ix_(*(axis - first for axis, (first, _) in zip(kept, spans, strict=True)))]
-                close(tile, exact[n][np.ix_(*kept)], f"{name} at {point}")
+                tile = tile[tuple(axis - first for axis, (first, _) in zip(kept, spans, strict=True))]
+                close(tile, exact[n][kept], f"{name} at {point}")
                 if "noise" in json.dumps(self.case["graph"]) and "reduce" not in json.dumps(self.case["graph"]):
-                    require(np.array_equal(tile, got[np.ix_(*kept)]), f"the bits of {name} depend on the tiling")
+                    require(np.array_equal(tile, got[kept]), f"the bits of {name} depend on the tiling")
                 if "values" in self.expected:
                     three = tile.flatten()[[0, tile.size // 3, -1]]
                     close(three, np.array(self.expected["values"][name][p]), f"the listed values of {name} at {point}")
@@ -155,8 +170,7 @@ class Case:
         except Refused as refusal:
             return require(refusal.args[0] == self.expected.get("refused", "nothing"), refusal.args[1])
         require("refused" not in self.expected, f"it was not refused as {self.expected.get('refused')}")
-        known = {name: x.astype(np.float64 if x.dtype.kind == "f" else np.int64) for name, x in self.inputs.items()}
-        known |= {name: np.array(x or 0) for name, x in self.scalars.items()}
+        known = self.known()
         exact = evaluate(self.body, known)
         if "tiles" in self.expected:
             self.check_tiles(found["tiles"], {name: x.shape for name, x in known.items()})

@@ -133,7 +133,7 @@ OPERATIONS = {
     **{"lt": compared(np.less), "eq": compared(np.equal), "gt": compared(np.greater)},
     **{f.__name__: f for f in (broadcast, dot_general, einshape, fold_in, noise, swap)},
     "relu": lambda x: np.maximum(x, 0),
-    "rsqrt": lambda x: x**-0.5,
+    "rsqrt": lambda x: 1 / np.sqrt(x),
     "sigmoid": lambda x: (1 + np.tanh(x / 2)) / 2,
     "silu": lambda x: x * (1 + np.tanh(x / 2)) / 2,
     "gelu": lambda x: x * (1 + erf(x / math.sqrt(2))) / 2,

@@ -117,7 +117,8 @@ class Case(unittest.TestCase):
 
     def run_words(self, problem, tensors):
         source = self.write("in.safetensors", safetensors(tensors))
-        return ["run", *problem.split(), "--in", source, "--out", self.out, "--device", DEVICE, "--mode", "nearest"]
+        words = problem.split() if isinstance(problem, str) else problem
+        return ["run", *words, "--in", source, "--out", self.out, "--device", DEVICE, "--mode", "nearest"]
 
     def run_op(self, problem, **tensors):
         self.kiln(*self.run_words(problem, tensors))

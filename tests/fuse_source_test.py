@@ -1,0 +1,95 @@
+"""What the fuser makes of an expression before anything runs: errors, keys, tiles and the size of the source."""
+
+import re
+
+from harness import Case, main
+
+SMALL = "inputs=x:f32[8,12]"
+EPILOGUE = "epilogue=function(acc, bias, skip) return gelu(acc + bias) + skip end"
+NORM = "fn=function(x, w) return rms_norm(x, w, 1e-6) end", "inputs=x:bf16[B,4096],w:bf16[4096]"
+TURN = "fn=function(x, y) return transpose(x) + y end", "inputs=x:bf16[512,1024],y:bf16[1024,512]"
+
+# Its tiles must be a multiple of 64 wide.
+PICKY = """custom { name = "picky", body = neg,
+    pull = function(tile) if tile[2].count % 64 == 0 then return {tile} end end,
+    push = function(tiles) return tiles[1] end }"""
+
+
+class Errors(Case):
+    def refused(self, message, body, inputs=SMALL):
+        self.fails(2, message, "emit", "fuse", f"fn=function(x)\n{body} end", inputs)
+
+    def test_they_name_the_place(self):
+        self.refused("fn:2: unexpected symbol near 'end'", "return x +")
+        self.refused("fn:2: unknown name 'gleu'; did you mean 'gelu'?", "return gleu(x)")
+        self.refused("fn:3: add: the shapes [8,12] and [12,8] do not broadcast", "local y = transpose(x)\nreturn x + y")
+        self.refused("fn:2: reshape: [8,12] cannot become [7,-1]", "return x:reshape{7, -1}")
+        self.refused("fn:2: reduce_sum: an axis is 5; expected a whole number from -2 to 1", "return reduce_sum(x, 5)")
+        self.refused("fn:2: Lua cannot compare arrays", "return x < 1")
+        self.refused("fn:2: an array has no length", "return x / #x")
+        self.refused("fn:2: reshape: its lists are nested too deeply", "local t = {} t[1] = t return reshape(x, t)")
+        self.refused("fn: its result: expected an array or a number, not nil", "return nil")
+        self.fails(2, "fuse: fn: unknown name 'softmux'", "emit", "fuse", "fn=softmux")
+
+    def test_parameters(self):
+        self.refused("inputs has y, which no expression names", "return x", f"{SMALL},y:f32[3]")
+        self.refused("inputs has 'x:f32[8,Q]'", "return x", "inputs=x:f32[8,Q]")
+        self.fails(2, "a parameter b, but that name is the op's own", "emit", "gemm", "epilogue=function(s, b) end")
+        self.fails(2, "prologue must return one array of the shape of a", "emit", "gemm", "prologue=transpose", "K=8")
+
+    def test_users_rules(self):
+        self.refused("the rule of custom: fn:2: no", "return custom{body = neg, pull = function() error 'no' end}(x)")
+        self.refused("expected a span", "return custom{body = neg, pull = function() return {{1, 2}} end}(x)")
+        self.refused("it has no pull rule", "return custom{body = neg}(x)")
+
+    def test_a_graph_past_the_limit(self):
+        self.refused("an expression may have 1024 operations", "for i = 1, 1e9 do x = x + i end return x")
+
+
+class Source(Case):
+    def source(self, *words):
+        return self.report("emit", *words)["source"]
+
+    def test_shared_values_are_written_once(self):
+        for step in "x + x", "x * sin(x) + x", "x + transpose(x)", "softmax(x)", "dot_general(x, x, {{1}, {0}})":
+            source = self.source(
+                "fuse", f"fn=function(x) for _ = 1, 50 do x = {step} end return x end", "inputs=x[8,8]"
+            )
+            self.assertLess(source.count("\n"), 50 * 80, step)
+
+    def test_it_shows_the_tile_that_each_input_needs(self):
+        source = self.source("fuse", *TURN, "config=threads=128,width=8,pieces=2,staged_rows=32")
+        self.assertIn("x needs [64,32] at [g1 * 64,g0 * 32]", source)
+        self.assertIn("y needs [32,64] at [g0 * 32,g1 * 64]", source)
+        source = self.source("gemm", EPILOGUE, "config=tile_m=128,tile_n=64")
+        self.assertIn("bias needs [64] at [g1 * 64]", source)
+        self.assertIn("skip needs [128,64] at [g0 * 128,g1 * 64]", source)
+
+    def test_tiles_decide_what_is_staged_and_how_wide_the_loads_are(self):
+        self.assertEqual(len(re.findall(r"const turned\d+ =", self.source("fuse", *TURN))), 1)
+        for start, step in (8, 8), (2, 2), (3, 1):
+            fn = f"fn=function(x) return slice(x, {{0, {start}}}, {{false, {start + 64}}}) end"
+            self.assertIn(f"Run<f16, 8, {step}> x_run", self.source("fuse", fn, "inputs=x:f16[B,80]", "config=width=8"))
+
+    def test_a_users_rule_refuses_tilings(self):
+        epilogue = f"epilogue=function(acc) return {PICKY}(acc) end"
+        self.assertIn("output gets", self.source("gemm", epilogue, "config=tile_n=64"))
+        self.fails(2, "not_rectangular: picky from", "emit", "gemm", epilogue, "config=tile_n=32")
+
+    def test_one_source_serves_every_batch_and_scalar(self):
+        self.assertEqual(
+            *(self.source("fuse", *NORM, f"B={rows}", "config=threads=128,width=8,lanes=128") for rows in (5, 70000))
+        )
+
+    def test_hooks_and_row_reductions_cost_no_further_kernel(self):
+        self.assertEqual(self.source("fuse", *NORM).count("__global__"), 1)
+        for op in "gemm", "conv.forward":
+            self.assertEqual(*(self.source(op, *more).count("__global__") for more in ([], [EPILOGUE])))
+
+    def test_defaults_compile_for_every_card(self):
+        for arch in "sm_80", "sm_90a", "sm_120":
+            for problem in ("fuse", *NORM), ("fuse", *TURN), ("gemm", EPILOGUE, "prologue=silu", "b_layout=kn"):
+                self.assertEqual(self.report("compile", *problem, "--arch", arch)["arch"], arch)
+
+
+main()

@@ -1,0 +1,141 @@
+"""The op `fuse` against NumPy."""
+
+import re
+import shlex
+import unittest
+
+import numpy as np
+from graphs import OPERATIONS, noise
+from harness import BF16, DEVICE, SAMPLE, TESTS, Case, main, narrow, widen
+
+RNG = np.random.default_rng(8)
+gelu, silu = OPERATIONS["gelu"], OPERATIONS["silu"]
+
+
+def normal(*shape, dtype="f4"):
+    return narrow(RNG.normal(size=shape), dtype)
+
+
+def examples(language):
+    return re.findall(f"```{language}\n(.*?)```", (TESTS.parent / "docs/fuse.md").read_text(), re.DOTALL)
+
+
+class Fused(Case):
+    def fuse(self, fn, *settings, **tensors):
+        results = self.run_op(["fuse", f"fn={fn}", *settings], **tensors)
+        return results["output"] if list(results) == ["output"] else results
+
+
+class Values(Fused):
+    def test_functions_of_reals(self):
+        x = np.concatenate([np.linspace(-9, 9, 1001), [-np.inf, np.inf, np.nan, 0, 1e-30, -100, 100]]).astype("f4")
+        names = ["abs", "cos", "erf", "exp", "gelu", "log", "relu", "rsqrt", "sigmoid", "silu", "sin", "sqrt", "tanh"]
+        got = self.fuse(f"function(x) return stack{{{', '.join(f'{name}(x)' for name in names)}}} end", x=x)
+        for name, row in zip(names, got, strict=True):
+            with self.subTest(name), np.errstate(all="ignore"):
+                np.testing.assert_allclose(row, OPERATIONS[name](widen(x)).astype("f4"), rtol=2e-6, atol=1e-6)
+
+    def test_integers_are_exact(self):
+        a, b = RNG.integers(-(2**62), 2**62, (7, 9)), RNG.integers(-5, 5, 9, dtype="i4") | 1
+        got = self.fuse("function(a, b) return a // b, a % b, a * 7 - b, lt(a, b), cast(a / 2, 'i32') end", a=a, b=b)
+        wanted = a // b, a % b, a * 7 - b, a < b, np.where(a < 0, -(2**31), 2**31 - 1).astype("i4")
+        for n, array in enumerate(wanted):
+            self.assertEqual(got[f"output{n}"].dtype, array.dtype)
+            np.testing.assert_array_equal(got[f"output{n}"], array)
+
+    def test_doubles_stay_doubles(self):
+        x = normal(5, 300, dtype="f8")
+        self.assert_close(self.fuse("function(x) return mean(gelu(x) * 0.1, 1) end", x=x), gelu(x).mean(1) * 0.1, 1e-14)
+
+    def test_rms_norm(self):
+        x, weight = normal(11, 1000, dtype="bf16"), normal(1000, dtype="bf16")
+        got = self.fuse("function(x, w, eps) return rms_norm(x, w, eps) end", "eps=0.25", x=x, w=weight)
+        self.assertEqual(got.dtype, BF16)
+        self.assert_close(got, widen(x) / np.sqrt((widen(x) ** 2).mean(1, keepdims=True) + 0.25) * widen(weight), 3e-3)
+
+    def test_softmax_of_rows_too_long_for_registers(self):
+        x = normal(2, 70001) * 30
+        e = np.exp(widen(x) - x.max(1, keepdims=True))
+        self.assert_close(self.fuse("softmax", x=x), e / e.sum(1, keepdims=True), 1e-5)
+
+    def test_a_transpose_with_ragged_edges(self):
+        x, y = normal(2, 70, 131, dtype="f2"), normal(131, 70)
+        got = self.fuse("function(x, y) return x:transpose() + y end", x=x, y=y)
+        np.testing.assert_array_equal(got, x.transpose(0, 2, 1) + y)
+
+    def test_a_start_from_an_array_and_a_captured_tensor(self):
+        x, at = normal(40, 8), np.arange(29, dtype="i4") % 2
+        got = self.fuse("function(at) return dynamic_slice(x, {reduce_sum(at) * 2, 0}, {5, 8}) end", x=x, at=at)
+        np.testing.assert_array_equal(got, x[28:33])
+
+    def test_swaps_happen_once(self):
+        cache, new = normal(6, 40), normal(40)
+        fn = """function(cache, new, row)
+            local at, size = {row, 0}, {false, 40}
+            return tile(swap(cache, new + get(cache, at, size), at, size), {9})
+        end"""
+        got, after = self.fuse(fn, "row=4", cache=cache, new=new), cache.copy()
+        after[4] += new
+        np.testing.assert_array_equal(got["output"], np.tile(cache[4], 9))
+        np.testing.assert_array_equal(got["cache"], after)
+
+    def test_empty_arrays(self):
+        fn = "function(x, y) return reduce_sum(x, 1), x * 2, concatenate({x, y}, 1) end"
+        y = normal(3, 2)
+        got = self.fuse(fn, x=normal(3, 0), y=y)
+        self.assertEqual((got["output0"].tolist(), got["output1"].shape), ([0, 0, 0], (3, 0)))
+        np.testing.assert_array_equal(got["output2"], y)
+        self.assertEqual(self.fuse("softmax", x=normal(0, 7)).shape, (0, 7))
+
+    def test_an_expression_by_name(self):
+        self.write("ops/my/layers.lua", examples("lua")[0])
+        x = normal(5, 16)
+        self.assert_close(self.fuse("my.layers.swiglu", "--ops", "ops", x=x), silu(x[:, :8]) * x[:, 8:], 1e-6)
+
+    def test_custom_operations(self):
+        x = normal(9, 128)
+        got = self.fuse(f"function(x) {examples('lua')[1]} return wide(row_norm(x)) end", x=x)
+        self.assert_close(got, -x / np.abs(x).max(1, keepdims=True), 1e-6)
+
+    def test_values_that_many_paths_need_go_through_the_workspace(self):
+        x = wanted = normal(200)
+        step = "local n = x.shape[1] x = tanh(slice(x, {0}, {n - 2^i}) - slice(x, {2^i}, {n}))"
+        for i in range(7):
+            wanted = np.tanh(widen(wanted[: -(2**i)]) - wanted[2**i :])
+        self.assert_close(self.fuse(f"function(x) for i = 0, 6 do {step} end return x end", x=x), wanted, 1e-5)
+
+
+@unittest.skipIf(DEVICE == "cpu", "it has no configs")
+class Tilings(Fused):
+    def check(self, fn, inputs, *settings):
+        report = self.report(
+            "check", "fuse", f"fn={fn}", f"inputs={inputs}", *settings, "--sample", SAMPLE, "--device", DEVICE
+        )
+        self.assertEqual((report["failures"], report["checked"]), ([], SAMPLE))
+
+    def test_noise_has_the_same_bits_under_every_tiling(self):
+        fn, x = "function(x, key) return x + transpose(noise(key, {72, 50})) end", np.zeros((50, 72), "f4")
+        for config in "threads=128,width=1,pieces=1", "threads=512,width=8,pieces=4":
+            np.testing.assert_array_equal(self.fuse(fn, "key=5", f"config={config}", x=x), noise(5, (72, 50)).T)
+        self.assertLess((self.fuse(fn, "key=6", f"config={config}", x=x) == noise(5, (72, 50)).T).mean(), 0.01)
+
+    def test_the_manuals_commands(self):
+        for line in examples("sh")[0].splitlines():
+            self.kiln(*shlex.split(line)[1:])
+
+    def test_strided_and_misaligned_inputs(self):
+        self.check("function(x, y) return gelu(x * y) - y end", "x:f16[B,88]:strided,y:f16[88]", "B=37", "align=4")
+
+    def test_transposes(self):
+        self.check("function(x, y) return transpose(x) + y end", "x:bf16[136,75],y:bf16[75,136]")
+
+    def test_sums_down_columns(self):
+        self.check("function(x) return mean(x * x, 0) end", "x:f32[333,70]")
+
+    @unittest.skipUnless(DEVICE == "cuda", "it takes a real card's memory and speed")
+    def test_more_than_two_billion_elements(self):
+        self.check("function(x) return x * 2 end", "x:f16[B,4096]", "B=530000")
+        self.check("function(x) return transpose(x) end", "x:f16[47000,47000]")
+
+
+main()

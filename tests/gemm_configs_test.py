@@ -1,0 +1,40 @@
+"""Configs of gemm that would never win must be right too. On a GPU, all of them are checked at one ragged shape."""
+
+import unittest
+
+from harness import AMPERE, DEVICE, SAMPLE, Case, main
+
+EPILOGUE = "epilogue=function(acc, bias, skip) return gelu(acc + bias) + skip end"
+PROLOGUE = "prologue=function(a, gate) return exp(a) * gate end"
+
+
+class Configs(Case):
+    def check(self, problem, *more, count=SAMPLE, device=DEVICE):
+        how_many = ["--sample", count] if count else ["--all-configs"]
+        report = self.report("check", *problem.split(), *more, *how_many, "--device", device)
+        self.assertEqual(report["failures"], [])
+        self.assertGreater(report["checked"], 0)
+
+    def test_blocks_that_take_several_jobs(self):
+        self.need_hopper()
+        for pins in "groups=in_turn,cluster=2,tile_m=64,stages=3", "groups=together,cluster=1,stages=4":
+            self.check(f"gemm B=3 M=200 N=328 K=200 config=engine=wgmma,tile_n=16,split_k=2,{pins}", count=1)
+
+    def test_wgmma(self):
+        self.need_hopper()
+        self.check("gemm M=267 N=136 K=328 config=engine=wgmma", EPILOGUE)
+        self.check("gemm M=131 N=264 K=136 dtype=f16 b_layout=kn config=engine=wgmma,rewrite=tile", PROLOGUE, count=2)
+
+    def test_mma(self):
+        self.check("gemm B=2 M=67 N=75 K=141 dtype=f16", EPILOGUE, PROLOGUE, device=AMPERE)
+        self.check("gemm M=67 N=72 K=140 dtype=f32 tf32=true b_layout=kn", count=2, device=AMPERE)
+
+    def test_the_convolution_with_an_epilogue(self):
+        self.check("conv.forward N=200 Ci=64 Co=40 V=8 with=schedule", EPILOGUE)
+
+    @unittest.skipUnless(DEVICE == "cuda", "it takes a real card's speed")
+    def test_every_config(self):
+        self.check("gemm M=267 N=264 K=1096", EPILOGUE, count=None)
+
+
+main()
