@@ -57,6 +57,12 @@ class Source(Case):
             )
             self.assertLess(source.count("\n"), 50 * 80, step)
 
+    def test_no_numbered_name_can_come_to_hide_a_type(self):
+        source = self.source("fuse", "fn=function(x) return softmax(tile(x, {1, 3})) end", SMALL)
+        stems = set(re.findall(r"\b([a-z_]+)\d+ = ", source.split("__global__")[1]))
+        self.assertGreater(len(stems), 3)
+        self.assertFalse(stems & {"i", "u", "f", "bf"})
+
     def test_it_shows_the_tile_that_each_input_needs(self):
         source = self.source("fuse", *TURN, "config=threads=128,width=8,pieces=2,staged_rows=32")
         self.assertIn("x needs [64,32] at [g1 * 64,g0 * 32]", source)

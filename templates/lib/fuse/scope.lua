@@ -46,7 +46,7 @@ end
 ---@param text Text
 function Scope:add(text) table.insert(self.lines, text) end
 
----@param stem string
+---@param stem string that no number makes a name of the prelude, as it would `i` or `f`
 ---@return string
 function Scope:fresh(stem)
     self.site.names = self.site.names + 1
@@ -86,7 +86,7 @@ local function atom_text(scope, atom)
     else
         text = ("%s(%s, %s)"):format(atom.op == "//" and "floor_div" or "wrapped_mod", a, b)
     end
-    scope.known[atom] = scope:fresh "i"
+    scope.known[atom] = scope:fresh "at"
     local type = magnitude(ix:form(atom)) < NARROW and "int" or "i64"
     scope:add(("const %s %s = %s;"):format(type, scope.known[atom], text))
     return scope.known[atom]
