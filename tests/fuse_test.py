@@ -43,6 +43,17 @@ class Values(Fused):
             self.assertEqual(got[f"output{n}"].dtype, array.dtype)
             np.testing.assert_array_equal(got[f"output{n}"], array)
 
+    def test_a_large_literal_widens_the_result(self):
+        x = np.array([3, -5], "i4")
+        np.testing.assert_array_equal(self.fuse("function(x) return x + (1 << 40) end", x=x), x.astype("i8") + 2**40)
+
+    def test_remainders_of_reals_are_exact(self):
+        a = np.array([1e7, -1e-10, 5, -5, 1, 123456.79, 7.5, -6, 1], "f4")
+        b = np.array([0.7, 1, np.inf, np.inf, 0.1, 2 * np.pi, -2, 3, 0], "f4")
+        got = self.fuse("function(a, b) return stack{a // b, a % b} end", a=a, b=b)
+        with np.errstate(all="ignore"):
+            np.testing.assert_array_equal(got, np.divmod(a, b))
+
     def test_doubles_stay_doubles(self):
         x = normal(5, 300, dtype="f8")
         self.assert_close(self.fuse("function(x) return mean(gelu(x) * 0.1, 1) end", x=x), gelu(x).mean(1) * 0.1, 1e-14)

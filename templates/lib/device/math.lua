@@ -78,6 +78,20 @@ return {
         ]],
     },
     {
+        names = "real_mod real_floor_div",
+        both = cuda [[
+            // The remainder has the divisor's sign. It comes from fmod, as a rounded quotient would lose it.
+            template <class T> __device__ __forceinline__ T real_mod(T a, T b) {
+                const T rest = fmod(a, b);
+                return rest != 0 && (rest < 0) != (b < 0) ? rest + b : rest;
+            }
+            template <class T> __device__ __forceinline__ T real_floor_div(T a, T b) {
+                const T rest = fmod(a, b);
+                return rest != rest ? a / b : rint((a - rest) / b) - (rest != 0 && (rest < 0) != (b < 0));
+            }
+        ]],
+    },
+    {
         names = "wrapped_mod",
         both = cuda [[
             // As floor_mod, for integers so large that its product would overflow.

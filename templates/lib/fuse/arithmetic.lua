@@ -4,7 +4,7 @@ local graph = require "lib.fuse.graph"
 local operands = require "lib.fuse.operands"
 
 ---@class Formula In which $1, $2 and $3 are the operands.
----@field real string? where any is real
+---@field real string where any is real
 ---@field int string? where none is; without it they become real
 ---@field gives string? the result's dtype, if that is not the operands'
 
@@ -31,8 +31,8 @@ local FORMULAS = {
     mul = { real = "rounded_product($1, $2)", int = "i64(u64($1) * u64($2))" },
     div = { real = "$1 / $2" },
     pow = { real = "pow($1, $2)" },
-    floor_div = { int = "$2 == -1 ? i64(-u64($1)) : $2 ? floor_div($1, $2) : 0" },
-    mod = { int = "$2 == -1 || !$2 ? 0 : wrapped_mod($1, $2)" },
+    floor_div = { real = "real_floor_div($1, $2)", int = "$2 == -1 ? i64(-u64($1)) : $2 ? floor_div($1, $2) : 0" },
+    mod = { real = "real_mod($1, $2)", int = "$2 == -1 || !$2 ? 0 : wrapped_mod($1, $2)" },
     max = { real = "max_or_nan($1, $2)", int = "greater($1, $2)" },
     min = { real = "min_or_nan($1, $2)", int = "lesser($1, $2)" },
     lt = { real = "$1 < $2", int = "$1 < $2", gives = "bool" },
@@ -92,7 +92,7 @@ function arithmetic.type(node)
 end
 
 for name, formula in pairs(FORMULAS) do
-    local arity = (formula.real or formula.int):find "%$2" and 2 or 1
+    local arity = formula.real:find "%$2" and 2 or 1
     F[name] = function(...)
         if select("#", ...) ~= arity then graph.fail("it takes %d operands, not %d", arity, select("#", ...)) end
         local args = { operands.array((...)), arity == 2 and operands.array((select(2, ...))) or nil }
@@ -101,19 +101,13 @@ for name, formula in pairs(FORMULAS) do
         if not integer and not dtype.is_float(result) then result = "f32" end
         local takes = integer and "i64" or "real"
         return elementwise {
-            name = name, args = args, formula = assert(integer or formula.real), takes = { takes, takes },
+            name = name, args = args, formula = integer or formula.real, takes = { takes, takes },
             dtype = formula.gives or result == "bool" and "i32" or result, weak = weak and not formula.gives,
         }
     end
 end
 
-local general_pow, integer_quotient, integer_remainder = F.pow, F.floor_div, F.mod
-
-local function either_real(a, b) return dtype.is_float((operands.promote { operands.array(a), operands.array(b) })) end
-
-function F.floor_div(a, b) return either_real(a, b) and F.floor(F.div(a, b)) or integer_quotient(a, b) end
-
-function F.mod(a, b) return either_real(a, b) and F.sub(a, F.mul(F.floor_div(a, b), b)) or integer_remainder(a, b) end
+local general_pow = F.pow
 
 function F.pow(x, exponent)
     if exponent == 2 then return F.mul(x, x) end

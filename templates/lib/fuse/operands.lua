@@ -17,10 +17,9 @@ end
 function operands.array(value)
     if is_node(value) then return value end
     if type(value) ~= "number" then graph.fail("expected an array or a number, not %s", kind(value)) end
-    local integer = math.type(value) == "integer"
-    return graph.add({
-        op = "literal", args = {}, shape = {}, value = value, dtype = integer and "i32" or "f32", weak = true,
-    }, ("%q"):format(value))
+    local type = math.type(value) == "float" and "f32" or value >= -(1 << 31) and value < 1 << 31 and "i32" or "i64"
+    return graph.add({ op = "literal", args = {}, shape = {}, value = value, dtype = type, weak = type ~= "i64" },
+        ("%q"):format(value))
 end
 
 ---@param value any a whole number, or an integer array of rank 0
