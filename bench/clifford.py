@@ -7,9 +7,9 @@ OP:ALGEBRA:BxF:DTYPE, and f32 multiplies matrices in tf32.
 import argparse
 import statistics
 from collections import defaultdict
-from pathlib import Path
 
 import torch
+from command import Parser, start
 from layer import relative_error
 from libkiln import Kiln, Plan
 from multivectors import Algebra
@@ -134,18 +134,15 @@ def measure(kiln: Kiln, name: str, options: argparse.Namespace) -> list[float]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = Parser(__doc__)
     parser.add_argument("cases", nargs="*", default=[*FLASH_CLIFFORD, *OTHERS])
-    parser.add_argument("--library", type=Path, default=Path("build/libkiln.so"))
     parser.add_argument("--compile", action="store_true", help="time torch.compile too, which takes minutes to start")
     parser.add_argument("--keep-hidden", action="store_true", help="have a layer save linear(x) for its backward op")
     options = parser.parse_args()
 
-    torch.manual_seed(0)
     torch.backends.cuda.matmul.allow_tf32 = True
-    kiln = Kiln(options.library)
+    kiln = start(options)
     ratios: dict[str, list[float]] = defaultdict(list)
-    print(torch.cuda.get_device_name())
     for name in options.cases:
         ratios[name.split(":")[0]] += measure(kiln, name, options)
     for op, found in ratios.items():

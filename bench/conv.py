@@ -10,10 +10,10 @@ import os
 import statistics
 import tempfile
 from collections.abc import Callable
-from pathlib import Path
 
 import scenes
 import torch
+from command import Parser, start
 from layer import RESULTS, Layer, check, relative_error
 from libkiln import Kiln, Plan
 from timing import Work, cold_medians, seconds
@@ -62,23 +62,18 @@ def show(label: str, figures: dict[str, float | str]) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cases", nargs="*", default=list(CASES), help=", ".join(CASES))
-    parser.add_argument("--library", type=Path, default=Path("build/libkiln.so"))
-    parser.add_argument("--scans", type=Path, help="an .npz of real scenes; without it they are made up")
+    parser = Parser(__doc__)
+    parser.add_cases(CASES)
+    parser.add_scans()
     parser.add_argument("--alone", action="store_true", help="leave ocnn out")
     parser.add_argument("--unscheduled", action="store_true", help="also time each pass with no schedule")
     options = parser.parse_args()
-    if unknown := set(options.cases) - set(CASES):
-        parser.error(f"unknown case {unknown.pop()}")
     options.alone |= importlib.util.find_spec("ocnn") is None
 
     caches = tempfile.TemporaryDirectory()
     for variable in "KILN_DB", "TRITON_CACHE_DIR", "OCNN_AUTOTUNE_CACHE_PATH":
         os.environ.setdefault(variable, f"{caches.name}/{variable}")
-    torch.manual_seed(0)
-    kiln = Kiln(options.library)
-    print(torch.cuda.get_device_name(), "with real scans" if options.scans else "with made-up scenes")
+    kiln = start(options, "with real scans" if options.scans else "with made-up scenes")
     ratios = []
     for case in options.cases:
         scene, channels, dtype = CASES[case]

@@ -3,27 +3,24 @@
 Needs a GPU and PyTorch. Every result is first compared with a float64 one from PyTorch.
 """
 
-import argparse
-from pathlib import Path
-
 import numpy as np
 import scenes
 import torch
+from command import Parser, start
 from layer import RESULTS, Layer, check
-from libkiln import Kiln, Plan
+from libkiln import Plan
 from timing import cold_medians
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = Parser(__doc__)
     parser.add_argument("voxels", nargs="*", type=int, default=[10**5, 10**6, 10**7])
     parser.add_argument("--channels", type=int, default=64)
-    parser.add_argument("--library", type=Path, default=Path("build/libkiln.so"))
-    parser.add_argument("--scans", type=Path, help="an .npz of real scenes; without it they are made up")
+    parser.add_scans()
     options = parser.parse_args()
 
-    kiln, sweep = Kiln(options.library), scenes.load("lidar", options.scans)
-    print(torch.cuda.get_device_name(), "nanoseconds (and bytes of workspace) for each voxel")
+    kiln = start(options, "nanoseconds (and bytes of workspace) for each voxel")
+    sweep = scenes.load("lidar", options.scans)
     for voxels in options.voxels:
         coords = np.resize(sweep, (voxels, 4))
         coords[:, 0] = np.arange(voxels) // len(sweep)

@@ -4,14 +4,13 @@ Needs a GPU and PyTorch. A time is a step's share of a graph that goes through 3
 targets. Every result is first compared with float64 from PyTorch.
 """
 
-import argparse
 import statistics
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 from typing import NamedTuple
 
 import torch
+from command import Parser, start
 from layer import relative_error
 from libkiln import Kiln, Plan
 from timing import cold_medians, replayed_medians
@@ -117,17 +116,12 @@ def measure(kiln: Kiln, name: str) -> list[tuple[float, float]]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cases", nargs="*", default=list(CASES), help=", ".join(CASES))
-    parser.add_argument("--library", type=Path, default=Path("build/libkiln.so"))
+    parser = Parser(__doc__)
+    parser.add_cases(CASES)
     options = parser.parse_args()
-    if unknown := set(options.cases) - set(CASES):
-        parser.error(f"there is no case {min(unknown)}")
 
-    torch.manual_seed(0)
     torch.set_default_device("cuda")
-    kiln = Kiln(options.library)
-    print(torch.cuda.get_device_name())
+    kiln = start(options)
     ratios = [ratio for name in options.cases for ratio in measure(kiln, name)]
     for how, column in zip(("with", "without"), zip(*ratios, strict=True), strict=True):
         mean = statistics.geometric_mean(column)

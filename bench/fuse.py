@@ -7,10 +7,10 @@ import argparse
 import statistics
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 
 import scenes
 import torch
+from command import Parser, start
 from layer import Layer, relative_error
 from libkiln import Kiln, Plan
 from timing import cold_medians
@@ -114,18 +114,13 @@ CASES = {case.__name__: case for case in (products, fused_product, expressions, 
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cases", nargs="*", default=list(CASES), help=", ".join(CASES))
-    parser.add_argument("--library", type=Path, default=Path("build/libkiln.so"))
-    parser.add_argument("--scans", type=Path, help="an .npz of real scenes; without it they are made up")
+    parser = Parser(__doc__)
+    parser.add_cases(CASES)
+    parser.add_scans()
     options = parser.parse_args()
-    if unknown := set(options.cases) - set(CASES):
-        parser.error(f"there is no case {min(unknown)}")
 
-    torch.manual_seed(0)
     torch.set_default_device("cuda")
-    kiln = Kiln(options.library)
-    print(torch.cuda.get_device_name())
+    kiln = start(options)
     for name in options.cases:
         print(f"{name}:")
         CASES[name](kiln, options)

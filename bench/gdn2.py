@@ -3,11 +3,10 @@
 Needs a GPU and PyTorch. Two heads of every result are first compared with float64 from PyTorch. A case is BxTxH.
 """
 
-import argparse
 import statistics
-from pathlib import Path
 
 import torch
+from command import Parser, start
 from delta_rule import gdn2
 from layer import relative_error
 from libkiln import Kiln, Plan
@@ -114,15 +113,12 @@ def decode(kiln: Kiln, rows: int, heads: int) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = Parser(__doc__)
     parser.add_argument("cases", nargs="*", default=list(FLA))
-    parser.add_argument("--library", type=Path, default=Path("build/libkiln.so"))
     parser.add_argument("--fla", action="store_true", help="time fla-core too, which takes minutes to start")
     options = parser.parse_args()
 
-    torch.manual_seed(0)
-    kiln = Kiln(options.library)
-    print(torch.cuda.get_device_name())
+    kiln = start(options)
     decode(kiln, 128, 16)
     ratios = [ratio for name in options.cases for ratio in train(kiln, name, options.fla)]
     if ratios:
