@@ -89,9 +89,12 @@ class Properties(Test):
                 for point, record in zip(case.points, found["tiles"] if found else [], strict=False):
                     known = case.known()
                     given = case.box(case.spans_at("x0", point), known["x0"].shape)
-                    poisoned = np.full_like(known["x0"], np.nan)
-                    poisoned[given] = known["x0"][given]
-                    (result,) = evaluate(case.body, known | {"x0": poisoned})
+                    inside = np.zeros(known["x0"].shape, bool)
+                    inside[given] = True
+                    (reached,) = evaluate(case.body, known | {"x0": np.where(inside, np.nan, known["x0"])})
+                    if not np.isnan(reached).any():
+                        continue  # the tile is idle: nothing depends on it
+                    (result,) = evaluate(case.body, known | {"x0": np.where(inside, known["x0"], np.nan)})
                     made = result[case.box(record[0, 2:].reshape(-1, 2)[: result.ndim], result.shape)]
                     self.assertFalse(np.isnan(made).any())
                     checked += made.size > 0

@@ -62,6 +62,17 @@ class Products(Case):
         gated = "epilogue=function(acc) local x, y = split(acc, 1, {24, 24}) return silu(x) * y end"
         self.assert_close(self.gemm(gated, **tensors), silu(product[:, :24]) * product[:, 24:], 1e-6)
 
+    def test_epilogues_that_drop_sums_and_yet_keep_their_number(self):
+        tensors, product = operands(5, 8, 16, "f4")
+        first = "squeeze(slice(acc, {0, 0}, {false, 1}), {1})"
+        for text, wanted in (
+            (f"concatenate({{unsqueeze({first}, 1), full(0.0, {{5, 7}})}}, 1)", product * (np.arange(8) < 1)),
+            (f"broadcast({first}, {{5, 8}}, {{0}})", np.tile(product[:, :1], 8)),
+            ("concatenate({slice(acc, {0, 0}, {false, 4}), full(0.0, {5, 4})}, 1)", product * (np.arange(8) < 4)),
+        ):
+            with self.subTest(text):
+                self.assert_close(self.gemm(f"epilogue=function(acc) return {text} end", **tensors), wanted, 1e-6)
+
     def test_a_missing_tensor(self):
         words = self.run_words(["gemm", "epilogue=function(acc, skip) return acc + skip end"], operands(4, 8, 8)[0])
         self.fails(2, "epilogue has a parameter skip, but the call has no tensor or scalar of that name", *words)

@@ -89,7 +89,8 @@ function propagate.pull(ix, outputs, options)
     end)
 end
 
----The tile of each output that some tiles of inputs complete.
+---The tile of each output that some tiles of inputs complete. It means nothing at a point where they are idle, as
+---after a slice that they miss: squeezing that axis away leaves no trace of the miss.
 ---@param ix Index
 ---@param inputs Placed[]
 ---@param outputs Node[]
