@@ -52,7 +52,7 @@ class Values(Fused):
         b = np.array([0.7, 1, np.inf, np.inf, 0.1, 2 * np.pi, -2, 3, 0], "f4")
         got = self.fuse("function(a, b) return stack{a // b, a % b} end", a=a, b=b)
         with np.errstate(all="ignore"):
-            np.testing.assert_array_equal(got, np.divmod(a, b))
+            np.testing.assert_array_equal(got, np.array(np.divmod(a.astype("f8"), b), "f4"))
 
     def test_doubles_stay_doubles(self):
         x = normal(5, 300, dtype="f8")

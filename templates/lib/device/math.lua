@@ -85,9 +85,10 @@ return {
                 const T rest = fmod(a, b);
                 return rest != 0 && (rest < 0) != (b < 0) ? rest + b : rest;
             }
+            // A quotient that was rounded up to a whole number leaves a remainder of the wrong sign.
             template <class T> __device__ __forceinline__ T real_floor_div(T a, T b) {
-                const T rest = fmod(a, b);
-                return rest != rest ? a / b : rint((a - rest) / b) - (rest != 0 && (rest < 0) != (b < 0));
+                const T whole = floor(a / b), rest = whole == 0 ? a : fma(-whole, b, a);
+                return whole - (b < 0 ? rest > 0 : rest < 0);
             }
         ]],
     },
