@@ -8,6 +8,9 @@
 // for load_matrices.
 #include "fiber.hpp"
 
+// Keeps out libstdc++'s special functions, which NVRTC lacks and which are slow to parse.
+#define _GLIBCXX_BITS_SPECFUN_H 1
+
 #include <math.h>
 #include <pthread.h>
 #include <stdarg.h>
