@@ -107,10 +107,10 @@ static kiln_status read_and_bind(struct job *job) {
         const struct slot *slot = &job->binding.slots[s];
         kiln_arg *arg = find_arg(job, slot->name);
         if (!arg || arg >= job->args + job->input_count) continue;
-        if (slot->role == ROLE_IN && is_wanted(job, slot->name))
+        if (slot->role == KILN_ROLE_IN && is_wanted(job, slot->name))
             return KILN_BAD_INPUT("%s: --want takes outputs, and %s is an input", job->binding.op,
                                   slot->name);
-        if (slot->role == ROLE_OUT)
+        if (slot->role == KILN_ROLE_OUT)
             return KILN_BAD_INPUT("%s: %s is an output, so it cannot be read from a file",
                                   job->binding.op, slot->name);
         if (arg->tensor.dtype != slot->dtype) KILN_TRY(convert(job, arg, slot->dtype));
@@ -122,7 +122,7 @@ static kiln_status upload_and_validate(struct job *job) {
     struct program validator;
     kiln_frame_init(&job->binding, &job->frame);
     for (int s = 0; s < job->binding.slot_count; s++) {
-        if (job->binding.slots[s].role == ROLE_OUT) continue;
+        if (job->binding.slots[s].role == KILN_ROLE_OUT) continue;
         const kiln_tensor *tensor = &find_arg(job, job->binding.slots[s].name)->tensor;
         size_t bytes = kiln_tensor_bytes(tensor);
         KILN_TRY(kiln_malloc(job->call->context, bytes, &job->memory[s]));

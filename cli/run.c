@@ -10,7 +10,7 @@
 static kiln_status compute(struct job *job, const struct solution **solution) {
     for (int s = 0; s < job->binding.slot_count; s++) {
         const struct slot *slot = &job->binding.slots[s];
-        if (slot->role != ROLE_OUT && !job->given)
+        if (slot->role != KILN_ROLE_OUT && !job->given)
             return KILN_BAD_INPUT("%s: the tensor %s is missing; give it with --in",
                                   job->binding.op, slot->name);
     }
@@ -21,7 +21,7 @@ static kiln_status compute(struct job *job, const struct solution **solution) {
     if (!job->given) kiln_frame_init(&job->binding, &job->frame);
     KILN_TRY(kiln_solve(&job->visit, &job->binding, job->given, solution));
     for (int s = 0; s < job->binding.slot_count; s++) {
-        if (job->binding.slots[s].role != ROLE_OUT) continue;
+        if (job->binding.slots[s].role != KILN_ROLE_OUT) continue;
         kiln_tensor tensor = kiln_frame_tensor(&job->binding, &job->frame, s);
         KILN_TRY(kiln_malloc(job->call->context, kiln_tensor_bytes(&tensor), &job->memory[s]));
         job->frame.data[s] = job->memory[s];
@@ -33,7 +33,7 @@ static kiln_status compute(struct job *job, const struct solution **solution) {
 
 static kiln_status download(struct job *job, struct tensors *results) {
     for (int s = 0; s < job->binding.slot_count; s++) {
-        if (job->binding.slots[s].role == ROLE_IN) continue;
+        if (job->binding.slots[s].role == KILN_ROLE_IN) continue;
         kiln_tensor tensor = kiln_frame_tensor(&job->binding, &job->frame, s);
         tensor.data = kiln_arena_alloc(&job->call->arena, kiln_tensor_bytes(&tensor), 1);
         if (!tensor.data) return KILN_NO_MEMORY();

@@ -52,7 +52,7 @@ struct axis {
 /* A tensor that the call takes. */
 struct slot {
     const char *name;
-    enum { ROLE_IN, ROLE_OUT, ROLE_INOUT } role;
+    kiln_role role;
     kiln_dtype dtype;
     int rank;
     struct axis axes[KILN_MAX_RANK];

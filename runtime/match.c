@@ -114,7 +114,7 @@ static kiln_status check_memory(const struct binding *binding, const struct plac
     const struct slot *slot = &binding->slots[s];
     if (!placed[s].tensor->data && placed[s].layout.bytes)
         return KILN_BAD_INPUT("%s has no data", slot->name);
-    if (slot->role == ROLE_IN) return KILN_OK;
+    if (slot->role == KILN_ROLE_IN) return KILN_OK;
     if (kiln_overlaps_itself(&placed[s]))
         return KILN_BAD_INPUT("%s is written, but its strides %s make it overlap itself",
                               slot->name,
@@ -162,10 +162,10 @@ static kiln_status match(const struct binding *binding, const kiln_arg *args, si
         if (placed[s].tensor) read_variables(&binding->slots[s], &placed[s], frame);
     for (int s = 0; s < binding->slot_count; s++) {
         const struct slot *slot = &binding->slots[s];
-        if (!placed[s].tensor && slot->role == ROLE_OUT && flags & MATCH_NO_OUTPUTS) continue;
+        if (!placed[s].tensor && slot->role == KILN_ROLE_OUT && flags & MATCH_NO_OUTPUTS) continue;
         if (!placed[s].tensor) return KILN_BAD_INPUT("the tensor %s is missing", slot->name);
-        bool pointer =
-            !(flags & MATCH_NO_POINTERS) && (slot->role != ROLE_OUT || !(flags & MATCH_NO_OUTPUTS));
+        bool pointer = !(flags & MATCH_NO_POINTERS) &&
+                       (slot->role != KILN_ROLE_OUT || !(flags & MATCH_NO_OUTPUTS));
         KILN_TRY(check_shape(slot, placed[s].tensor, frame));
         KILN_TRY(check_alignment(binding, slot, &placed[s], pointer, frame));
         if (pointer) KILN_TRY(check_memory(binding, placed, s));

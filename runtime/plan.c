@@ -6,29 +6,11 @@
 #include <stdlib.h>
 #include <string.h>
 
-kiln_status kiln_infer(kiln_context *context, const char *problem, kiln_arg *args, size_t count) {
-    struct arena arena = {0};
-    struct binding binding;
-    struct frame frame;
-    kiln_status status =
-        kiln_bind(context, problem, args, count, BIND_IGNORE_OUTPUTS, &arena, &binding);
-    if (!status) kiln_frame_init(&binding, &frame);
-    for (int s = 0; !status && s < binding.slot_count; s++) {
-        for (size_t i = 0; i < count && binding.slots[s].role == ROLE_OUT; i++) {
-            if (strcmp(args[i].name, binding.slots[s].name) != 0) continue;
-            frame.data[s] = args[i].tensor.data;
-            args[i].tensor = kiln_frame_tensor(&binding, &frame, s);
-        }
-    }
-    kiln_arena_free(&arena);
-    return status;
-}
-
 /* Whether the caller gave data for any input, and so must have for all. */
 static bool has_inputs(const struct binding *binding, const kiln_arg *args, size_t count) {
     for (size_t i = 0; i < count; i++)
         for (int s = 0; s < binding->slot_count && args[i].tensor.data; s++)
-            if (binding->slots[s].role != ROLE_OUT &&
+            if (binding->slots[s].role != KILN_ROLE_OUT &&
                 strcmp(args[i].name, binding->slots[s].name) == 0)
                 return true;
     return false;

@@ -138,7 +138,8 @@ static kiln_status check_sample(struct workbench *bench) {
 static kiln_status make_sample(struct workbench *bench, const struct frame *given) {
     const struct binding *binding = bench->binding;
     for (int s = 0; s < binding->slot_count; s++)
-        if (binding->slots[s].role != ROLE_OUT) KILN_TRY(fence_slot(bench, s, &bench->samples[s]));
+        if (binding->slots[s].role != KILN_ROLE_OUT)
+            KILN_TRY(fence_slot(bench, s, &bench->samples[s]));
     KILN_TRY(
         kiln_prepare(bench->visit, binding, PROGRAM_SAMPLE, NULL, &bench->arena, &bench->sample));
     bench->sealed = !given;
@@ -160,9 +161,9 @@ static kiln_status reset_outputs(struct workbench *bench) {
     for (int s = 0; s < bench->binding->slot_count; s++) {
         const struct slot *slot = &bench->binding->slots[s];
         const struct output *output = &bench->outputs[s];
-        if (slot->role == ROLE_IN) continue;
+        if (slot->role == KILN_ROLE_IN) continue;
         KILN_TRY(poison(bench->visit, &output->own, poison_for(slot)));
-        if (slot->role == ROLE_INOUT)
+        if (slot->role == KILN_ROLE_INOUT)
             KILN_TRY(copy(bench->visit, output->own.data, output->initial, output->own.bytes));
     }
     return KILN_OK;
@@ -185,7 +186,8 @@ kiln_status kiln_workbench_open(const struct visit *visit, const struct binding 
     if (needs_sample) KILN_TRY(make_sample(made, given));
     for (int s = 0; s < binding->slot_count; s++) {
         made->outputs[s].initial = made->frame.data[s];
-        if (binding->slots[s].role != ROLE_IN) KILN_TRY(fence_slot(made, s, &made->outputs[s].own));
+        if (binding->slots[s].role != KILN_ROLE_IN)
+            KILN_TRY(fence_slot(made, s, &made->outputs[s].own));
     }
     return reset_outputs(made);
 }
@@ -292,7 +294,8 @@ kiln_status kiln_workbench_unwritten(struct workbench *bench, double *elements) 
     *elements = 0;
     for (int s = 0; s < bench->binding->slot_count; s++) {
         struct difference found = {0};
-        if (!bench->outputs[s].own.bytes || bench->binding->slots[s].role != ROLE_OUT) continue;
+        if (!bench->outputs[s].own.bytes || bench->binding->slots[s].role != KILN_ROLE_OUT)
+            continue;
         KILN_TRY(compare(bench, &bench->outputs[s], &found));
         kiln_tensor packed = kiln_frame_tensor(bench->binding, &bench->frame, s);
         memset(packed.strides, 0, sizeof packed.strides);

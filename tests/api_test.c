@@ -2,6 +2,7 @@
 #include "tests/support.h"
 
 #include <pthread.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -22,6 +23,27 @@ static void infer_fills_in_outputs_and_touches_no_device(void **state) {
     assert_memory_equal(args[2].tensor.shape, ((int64_t[]){4, 15}), 16);
     assert_memory_equal(args[2].tensor.strides, ((int64_t[]){15, 1}), 16);
     assert_int_equal(kiln_tensor_bytes(&args[2].tensor), 240);
+}
+
+static void note_operand(void *user, const kiln_operand *operand) {
+    const kiln_tensor *tensor = &operand->tensor;
+    fprintf(user, "%s %d", operand->name, (int)operand->role);
+    for (int d = 0; d < tensor->rank; d++)
+        fprintf(user, " %s=%d", operand->dynamic[d] ? operand->dynamic[d] : "",
+                (int)tensor->shape[d]);
+    fputs("; ", user);
+}
+
+static void describe_lists_every_tensor(void **state) {
+    kiln_context *kiln = open_context((kiln_options){.device = "cuda:99"});
+    kiln_arg coords = {"coords", SHAPE(KILN_I32, 10, 3)};
+    char text[256] = "";
+    FILE *notes = fmemopen(text, sizeof text, "w");
+    assert_ok(kiln_describe(kiln, "conv.downsample", &coords, 1, note_operand, notes));
+    assert_refused(kiln_describe(kiln, "conv.schedule", &coords, 1, note_operand, notes), "coords");
+    assert_refused(kiln_describe(kiln, "conv.downsample", &coords, 1, NULL, NULL), "NULL");
+    fclose(notes);
+    assert_string_equal(text, "coords 0 N=10 =3; out_coords 1 N=10 =4; count 1 =1; ");
 }
 
 static void binding_names_what_is_wrong(void **state) {
@@ -314,6 +336,7 @@ int main(int argc, char **argv) {
     choose_device(argc, argv);
     const struct CMUnitTest tests[] = {
         TEST(infer_fills_in_outputs_and_touches_no_device),
+        TEST(describe_lists_every_tensor),
         TEST(binding_names_what_is_wrong),
         TEST(one_plan_serves_every_size),
         TEST(launch_checks_again),

@@ -148,6 +148,23 @@ KILN_API kiln_status kiln_tensor_from_dlpack(kiln_context *context, const void *
 KILN_API kiln_status kiln_infer(kiln_context *context, const char *problem, kiln_arg *args,
                                 size_t count);
 
+typedef enum kiln_role { KILN_ROLE_IN = 0, KILN_ROLE_OUT = 1, KILN_ROLE_INOUT = 2 } kiln_role;
+
+/* A tensor that a call takes. Later releases may add fields at the end. */
+typedef struct kiln_operand {
+    const char *name;
+    kiln_role role;
+    kiln_tensor tensor;                 /* with no data */
+    const char *dynamic[KILN_MAX_RANK]; /* "M" or "S + 1" where a plan serves any extent, or NULL */
+} kiln_operand;
+
+/* Calls `visit` for each tensor of the call: the required ones, and those that `args` or `with=`
+ * name. What it is given lasts until it returns. Needs no GPU. */
+KILN_API kiln_status kiln_describe(kiln_context *context, const char *problem, const kiln_arg *args,
+                                   size_t count,
+                                   void (*visit)(void *user, const kiln_operand *operand),
+                                   void *user);
+
 /* Plans (cached), takes workspace in stream order, and launches. */
 KILN_API kiln_status kiln_run(kiln_context *context, const char *problem, const kiln_arg *args,
                               size_t count, kiln_stream stream);
