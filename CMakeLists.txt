@@ -7,6 +7,14 @@ option(KILN_SANITIZE "Build with AddressSanitizer and UBSan, simulated kernels i
 option(KILN_FUZZ "Build the libFuzzer targets, which takes Clang" OFF)
 option(KILN_WERROR "Treat warnings as errors" OFF)
 option(KILN_DEVELOP "Build the tests, examples and benchmarks" ${PROJECT_IS_TOP_LEVEL})
+option(KILN_INSTALL "Have rules to install Kiln and to pack it" ${PROJECT_IS_TOP_LEVEL})
+option(KILN_PYTHON "Build the Python package's extension" OFF)
+set(KILN_PRETUNED "${PROJECT_SOURCE_DIR}/tunedb/pretuned" CACHE PATH "A folder of winners as text, to install")
+
+get_property(has_configurations GLOBAL PROPERTY GENERATOR_IS_MULTI_CONFIG)
+if(PROJECT_IS_TOP_LEVEL AND NOT has_configurations AND NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
 
 # ---- Dependencies ----
 
@@ -21,9 +29,13 @@ find_path(XXHASH_INCLUDE xxhash.h REQUIRED)
 # unpacked in KILN_CUDA_ROOT.
 set(KILN_CUDA_ROOT "" CACHE PATH "A CUDA toolkit, or the nvidia/ folder of its wheels")
 set(cuda_places HINTS ${KILN_CUDA_ROOT} ENV CUDA_HOME PATHS /usr/local/cuda)
-set(cuda_includes PATH_SUFFIXES include cu13/include cuda_runtime/include cuda_nvrtc/include)
-find_path(CUDA_INCLUDE cudaTypedefs.h ${cuda_places} ${cuda_includes} REQUIRED NO_CACHE)
-find_path(NVRTC_INCLUDE nvrtc.h ${cuda_places} ${cuda_includes} REQUIRED NO_CACHE)
+set(cuda_includes PATH_SUFFIXES include cu13/include cuda_runtime/include cuda_nvrtc/include nvidia/cu13/include)
+find_path(CUDA_INCLUDE cudaTypedefs.h ${cuda_places} ${cuda_includes} NO_CACHE)
+find_path(NVRTC_INCLUDE nvrtc.h ${cuda_places} ${cuda_includes} NO_CACHE)
+if(NOT CUDA_INCLUDE OR NOT NVRTC_INCLUDE)
+  message(FATAL_ERROR "Kiln needs the headers of CUDA 12 or later. Set KILN_CUDA_ROOT to a toolkit, or to DIR/nvidia "
+                      "after `pip install --target DIR nvidia-cuda-runtime nvidia-cuda-nvrtc`.")
+endif()
 
 # Programs in the build tree find the NVRTC beside those headers. DT_RPATH, unlike DT_RUNPATH, also
 # serves a dlopen made by a library or by a sanitizer.
@@ -67,12 +79,19 @@ set(dependencies PkgConfig::Lua SQLite::SQLite3 Threads::Threads ${CMAKE_DL_LIBS
 add_library(kiln_objects OBJECT ${sources} ${PROJECT_BINARY_DIR}/templates.c)
 target_link_libraries(kiln_objects PRIVATE kiln_internal ${dependencies})
 
+# An installed Kiln finds its files by relative paths, so that its prefix can be moved.
+include(GNUInstallDirs)
+file(RELATIVE_PATH library_to_data "${CMAKE_INSTALL_FULL_LIBDIR}" "${CMAKE_INSTALL_FULL_DATADIR}/kiln")
+file(RELATIVE_PATH command_to_data "${CMAKE_INSTALL_FULL_BINDIR}" "${CMAKE_INSTALL_FULL_DATADIR}/kiln")
+set_property(SOURCE runtime/store.c PROPERTY COMPILE_DEFINITIONS
+             KILN_LIBRARY_TO_DATA="${library_to_data}" KILN_COMMAND_TO_DATA="${command_to_data}")
+
 add_library(kiln SHARED $<TARGET_OBJECTS:kiln_objects>)
 add_library(kiln_static STATIC $<TARGET_OBJECTS:kiln_objects>)
 add_library(Kiln::kiln ALIAS kiln)
 foreach(library kiln kiln_static)
   set_target_properties(${library} PROPERTIES OUTPUT_NAME kiln)
-  target_include_directories(${library} INTERFACE runtime/include)
+  target_include_directories(${library} INTERFACE $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/runtime/include>)
   target_link_libraries(${library} PRIVATE ${dependencies})
 endforeach()
 set_target_properties(kiln PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION 0)
@@ -87,6 +106,13 @@ add_executable(kiln_cli cli/main.c)
 set_target_properties(kiln_cli PROPERTIES OUTPUT_NAME kiln)
 target_link_libraries(kiln_cli PRIVATE kiln_command)
 
+if(KILN_PYTHON)
+  find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+  add_subdirectory(python)
+endif()
+if(KILN_INSTALL)
+  include(cmake/install.cmake)
+endif()
 if(KILN_DEVELOP)
   include(cmake/develop.cmake)
 endif()

@@ -1,10 +1,13 @@
 #include "base/system.h"
 
+#include <dlfcn.h>
 #include <errno.h>
+#include <link.h>
 #include <sched.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/stat.h>
 #include <time.h>
 
 double kiln_now(void) {
@@ -21,6 +24,20 @@ int kiln_cores(void) {
 const char *kiln_env(const char *name, const char *otherwise) {
     const char *value = secure_getenv(name);
     return value && *value ? value : otherwise;
+}
+
+bool kiln_beside(const char *relative, char path[PATH_MAX]) {
+    static const char here = 0;
+    Dl_info symbol;
+    struct link_map *object = NULL;
+    char joined[PATH_MAX];
+    bool library = dladdr1(&here, &symbol, (void **)&object, RTLD_DL_LINKMAP) && *object->l_name;
+    struct stat own, found;
+    if (!realpath(library ? object->l_name : "/proc/self/exe", path) || stat(path, &own) != 0)
+        return false;
+    *strrchr(path, '/') = '\0';
+    return snprintf(joined, sizeof joined, "%s/%s", path, relative) < PATH_MAX &&
+           realpath(joined, path) && stat(path, &found) == 0 && found.st_uid == own.st_uid;
 }
 
 kiln_status kiln_scratch_folder(struct arena *arena, const char **path) {

@@ -4,6 +4,7 @@
 
 #include "base/arena.h"
 
+#include <limits.h>
 #include <stdbool.h>
 
 /* Seconds on a clock that never goes back. */
@@ -14,6 +15,10 @@ int kiln_cores(void);
 
 /* An environment variable, or `otherwise` if it is unset or empty. */
 const char *kiln_env(const char *name, const char *otherwise);
+
+/* The real path of `relative`, from the folder of the library or program that holds this code.
+ * False unless it exists and has that file's owner, so nobody else can plant code there. */
+bool kiln_beside(const char *relative, char path[PATH_MAX]);
 
 /* Makes a private folder under $TMPDIR, for the caller to empty and remove. */
 kiln_status kiln_scratch_folder(struct arena *arena, const char **path);

@@ -15,6 +15,8 @@
 #define ALL_ON_DEVICE "-default-device"
 const char kiln_nvrtc_options[] = STANDARD " " ALL_ON_DEVICE;
 
+#define IN_WHEELS "/{cuda_nvrtc,cu13}/lib"
+
 /* clang-format off */
 #define FUNCTIONS(X)                                                                               \
     X(Version) X(GetErrorString) X(GetNumSupportedArchs) X(GetSupportedArchs) X(CreateProgram)     \
@@ -83,6 +85,9 @@ static void load(void) {
         if (!try_folders(chosen, "")) try_file(chosen);
         return;
     }
+    /* In Kiln's own wheel, the NVRTC that PyTorch brought is the one known to suit the driver. */
+    char wheels[PATH_MAX];
+    if (kiln_beside("../../nvidia", wheels) && try_folders(wheels, IN_WHEELS)) return;
     if (try_file("libnvrtc.so.13") || try_file("libnvrtc.so.12")) return;
     const char *toolkits[] = {kiln_env("CUDA_HOME", NULL), "/usr/local/cuda"};
     for (size_t i = 0; i < KILN_COUNT(toolkits); i++)
@@ -93,8 +98,7 @@ static void load(void) {
     const char *pythons[] = {kiln_env("VIRTUAL_ENV", NULL), kiln_env("CONDA_PREFIX", NULL), user,
                              "/usr/local", "/usr"};
     for (size_t i = 0; i < KILN_COUNT(pythons); i++)
-        if (try_folders(pythons[i], "/lib/python3*/*-packages/nvidia/{cuda_nvrtc,cu13}/lib"))
-            return;
+        if (try_folders(pythons[i], "/lib/python3*/*-packages/nvidia" IN_WHEELS)) return;
 }
 
 kiln_status kiln_nvrtc_find(struct nvrtc_info *info) {

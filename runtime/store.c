@@ -28,6 +28,12 @@ struct store {
     struct arena arena;
 };
 
+/* The database that was installed with Kiln, found from the library or from the command. */
+static bool find_pretuned(char path[PATH_MAX]) {
+    return kiln_beside(KILN_LIBRARY_TO_DATA "/pretuned.db", path) ||
+           kiln_beside(KILN_COMMAND_TO_DATA "/pretuned.db", path);
+}
+
 kiln_status kiln_store_create(kiln_context *context, struct store **store) {
     struct store *made = *store = calloc(1, sizeof *made);
     if (!made) return KILN_NO_MEMORY();
@@ -36,12 +42,16 @@ kiln_status kiln_store_create(kiln_context *context, struct store **store) {
     const char **shipped = kiln_arena_split(&made->arena, context->options.shipped, ":");
     int count = 1;
     while (shipped && shipped[count - 1]) count++;
-    made->files = kiln_arena_alloc(&made->arena, (size_t)count, sizeof *made->files);
+    made->files = kiln_arena_alloc(&made->arena, (size_t)count + 1, sizeof *made->files);
     if (!shipped || !made->files) return KILN_NO_MEMORY();
     made->count = count;
     made->files[STORE_USER].path = context->options.database;
     for (int i = 1; i < count; i++) made->files[i].path = shipped[i - 1];
-    return KILN_OK;
+
+    char pretuned[PATH_MAX];
+    if (!find_pretuned(pretuned)) return KILN_OK;
+    made->files[made->count++].path = kiln_arena_format(&made->arena, "%s", pretuned);
+    return made->files[count].path ? KILN_OK : KILN_NO_MEMORY();
 }
 
 void kiln_store_destroy(struct store *store) {

@@ -51,10 +51,5 @@ class Configs(FamilyConfigs):
         problem = "event.scatter B=32 n_pre=1000000 n_conn=1000 rate=0.1"
         self.assertNotIn("mail", self.report("emit", *problem.split(), "--arch", "sm_90a")["config"])
 
-    def test_defaults_compile_for_every_card(self):
-        for arch in "sm_80", "sm_120":
-            for problem in "scatter n_pre=1000000 n_conn=100", "scatter shared=true with=layout", "gather":
-                self.assertEqual(self.report("compile", *f"event.{problem}".split(), "--arch", arch)["arch"], arch)
-
 
 main()

@@ -92,10 +92,5 @@ class Source(Case):
         for op in "gemm", "conv.forward":
             self.assertEqual(*(self.source(op, *more).count("__global__") for more in ([], [EPILOGUE])))
 
-    def test_defaults_compile_for_every_card(self):
-        for arch in "sm_80", "sm_90a", "sm_120":
-            for problem in ("fuse", *NORM), ("fuse", *TURN), ("gemm", EPILOGUE, "prologue=silu", "b_layout=kn"):
-                self.assertEqual(self.report("compile", *problem, "--arch", arch)["arch"], arch)
-
 
 main()

@@ -43,8 +43,6 @@ class Configs(FamilyConfigs):
         for arch in "sm_80", "sm_86", "sm_90a", "sm_120":
             config = self.report("emit", "gdn2.backward", "K=256", "dtype=bf16", "--arch", arch)["config"]
             self.assertIn("strategy=chunked", config)
-        for arch in "sm_80", "sm_120":
-            self.assertEqual(self.report("compile", "gdn2.backward", "K=32", "dtype=f16", "--arch", arch)["arch"], arch)
 
 
 main()

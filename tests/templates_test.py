@@ -16,7 +16,6 @@ function op.plan(plan, p)
 end
 return op
 """
-SHARED_LIMITS = {"sm_80": 163, "sm_86": 99, "sm_90a": 227, "sm_120": 99}
 
 
 class Errors(Case):
@@ -111,25 +110,6 @@ class Source(Case):
     def test_an_ops_own_name_hides_a_primitives(self):
         self.write("ops/mine/op.lua", OP % ("plan:include 'struct Barrier { int own; };'", "y[0] = Barrier{2}.own;"))
         self.kiln("compile", "mine.op", "--ops", "ops")
-
-    def test_defaults_compile_for_each_architecture_within_its_limits(self):
-        problems = [
-            "conv.neighbors",
-            "conv.downsample",
-            "conv.transpose_map",
-            "conv.schedule",
-            "conv.forward Ci=128 with=bias,schedule",
-            "conv.forward dtype=bf16 Ci=3 Co=32 V=125",
-            "conv.forward dtype=f32 N=100",
-            "conv.backward_input dtype=f32 tf32=true with=schedule",
-            "conv.backward_weight Ci=256 with=schedule,grad_bias",
-            "conv.backward_weight dtype=f32 tf32=true Ci=3 Co=32 V=125",
-        ]
-        for arch, kib in SHARED_LIMITS.items():
-            for problem in problems:
-                for kernel in self.report("compile", problem, "--arch", arch)["kernels"]:
-                    self.assertLessEqual(kernel["shared_bytes"], kib * 1024)
-                    self.assertLessEqual(kernel["spill_bytes"] or 0, 64, (arch, problem))
 
 
 main()

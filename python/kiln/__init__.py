@@ -1,0 +1,41 @@
+"""Autotuned GPU kernels.
+
+`run` takes the tensors of any framework. The modules `conv`, `clifford`, `gdn2`, `event` and `fuse` are for PyTorch,
+which is imported only with them.
+"""
+
+import importlib
+from typing import TYPE_CHECKING
+
+from kiln._calls import Operand, describe, run
+from kiln._contexts import Stats, configure, stats
+from kiln._errors import Error, InputError, NotTunedError, OutOfMemoryError, UnavailableError
+from kiln._native import version as __version__
+
+__all__ = [
+    "Error",
+    "InputError",
+    "NotTunedError",
+    "Operand",
+    "OutOfMemoryError",
+    "Stats",
+    "UnavailableError",
+    "__version__",
+    "configure",
+    "describe",
+    "run",
+    "stats",
+]
+
+if TYPE_CHECKING:
+    from kiln import clifford as clifford
+    from kiln import conv as conv
+    from kiln import event as event
+    from kiln import fuse as fuse
+    from kiln import gdn2 as gdn2
+else:
+
+    def __getattr__(name: str) -> object:
+        if name in ("clifford", "conv", "event", "fuse", "gdn2"):
+            return importlib.import_module(f"kiln.{name}")
+        raise AttributeError(f"module 'kiln' has no attribute {name!r}")

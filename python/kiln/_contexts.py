@@ -1,0 +1,95 @@
+"""The process's options, and the contexts that are opened with them on first need."""
+
+import logging
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from kiln import _native
+from kiln._errors import InputError
+
+Path = str | os.PathLike[str]
+
+HOST = -1
+MODES = None, "tune", "nearest", "frozen"  # as kiln_mode numbers them
+
+
+@dataclass(frozen=True)
+class Options:
+    mode: str | None = None
+    database: str | None = None
+    shipped: str = ""
+    op_path: str = ""
+    tune_seconds: float = 0
+    validate: bool | None = None
+    deterministic: bool = False
+    host: str = "cpu"
+
+    def open(self, gpu: int, borrows: bool) -> object:
+        device = self.host if gpu == HOST else f"cuda:{gpu}"
+        validate = gpu == HOST if self.validate is None else self.validate
+        files = self.database, self.shipped, self.op_path
+        mode = MODES.index(self.mode)
+        return _native.open_context(device, borrows, *files, self.tune_seconds, mode, validate, self.deterministic, log)
+
+
+class Contexts(dict[tuple[int, bool], object]):
+    """By the number of a GPU, and by whether memory is borrowed from the tensors' framework."""
+
+    options = Options()
+
+    def __missing__(self, place: tuple[int, bool]) -> object:
+        return self.setdefault(place, self.options.open(*place))
+
+
+contexts = Contexts()
+cleared: set[bytes] = set()  # kinds of call that are known to write no read-only tensor
+
+
+def log(level: int, message: str) -> None:
+    logging.getLogger("kiln").log(logging.INFO if level else logging.WARNING, "%s", message)
+
+
+def joined(paths: Path | Sequence[Path]) -> str:
+    return os.fspath(paths) if isinstance(paths, str | os.PathLike) else ":".join(joined(path) for path in paths)
+
+
+def configure(
+    *,
+    mode: Literal["tune", "nearest", "frozen"] | None = None,
+    database: Path | None = None,
+    shipped: Path | Sequence[Path] = (),
+    op_path: Path | Sequence[Path] = (),
+    tune_seconds: float = 2,
+    validate: bool | None = None,
+    deterministic: bool = False,
+    host: str = "cpu",
+) -> None:
+    """Replaces all options for the calls that follow. They are those of `kiln_options`, and these:
+
+    `validate` by default checks the data of host tensors, but not of a GPU's, where it must wait for the answer.
+    `host` is the device for host tensors: "cpu", "sim" or "sim:sm_80".
+    """
+    if mode not in MODES:
+        raise InputError(f"unknown mode {mode!r}; expected tune, nearest or frozen")
+    if host.lower().startswith("cuda"):
+        raise InputError(f"host is {host!r}; expected cpu, sim or sim:sm_NN")
+    path = None if database is None else os.fspath(database)
+    options = Options(mode, path, joined(shipped), joined(op_path), tune_seconds, validate, deterministic, host)
+    first = options.open(HOST, False)  # which refuses bad ones while the old are still in place
+    contexts.options = options
+    contexts.clear()
+    cleared.clear()
+    contexts[HOST, False] = first
+
+
+class Stats(NamedTuple):
+    compiled: int
+    timed: int
+
+
+def stats() -> Stats:
+    """How many sources were compiled and how many configs timed, since the start or `configure`."""
+    counts = [_native.stats(context) for context in list(contexts.values())]
+    return Stats(sum(compiled for compiled, _ in counts), sum(timed for _, timed in counts))

@@ -1,0 +1,68 @@
+"""Gives custom ops their derivatives, and makes sure that one which is lacking is an error.
+
+A custom op alone would drop a forward-mode tangent in silence, and does not work under `torch.func`. In those cases it
+goes through an `autograd.Function`, which is slower to call, and which `torch.compile` cannot trace.
+"""
+
+from collections.abc import Callable
+from typing import Any, NoReturn, ParamSpec, TypeVar, cast
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+P = ParamSpec("P")
+R = TypeVar("R")
+Context = Any  # autograd's, which takes any attribute
+Gradients = tuple[Tensor | None, ...]
+
+
+def transformable(op: Callable[P, R], **methods: Callable[..., object]) -> Callable[P, R]:
+    """By default it has no derivatives, as the op of a gradient has none."""
+
+    def forward(*args: P.args, **keywords: P.kwargs) -> object:
+        results = op(*args, **keywords)
+        return tuple(results) if isinstance(results, list) else results
+
+    def refusal(kind: str) -> Callable[..., NoReturn]:
+        def refuse(*_: object) -> NoReturn:
+            raise NotImplementedError(f"{op} has no {kind}")
+
+        return refuse
+
+    usual: dict[str, Any] = {"forward": forward, "setup_context": lambda ctx, inputs, output: None}
+    usual |= {"backward": refusal("gradient"), "jvp": refusal("forward-mode derivative")}
+    function: Any = type("Kiln", (torch.autograd.Function,), {k: staticmethod(f) for k, f in (usual | methods).items()})
+
+    def call(*args: P.args, **keywords: P.kwargs) -> R:
+        if forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active():
+            return cast(R, function.apply(*args))
+        return op(*args, **keywords)
+
+    return call
+
+
+def differentiable(
+    op: Callable[P, R],
+    save: Callable[[Context, tuple[Any, ...], R], None],
+    gradients: Callable[..., Gradients],
+    tangent: Callable[..., Tensor] | None = None,
+) -> Callable[P, R]:
+    """`gradients` returns those of the op's first inputs. What it or `tangent` is given is None where it is zero."""
+
+    def setup_context(ctx: Context, inputs: tuple[Any, ...], output: R) -> None:
+        ctx.set_materialize_grads(False)
+        save(ctx, inputs, output)
+
+    def backward(ctx: Context, *given: Tensor | None) -> Gradients:
+        found = gradients(ctx, *given) if any(grad is not None for grad in given) else ()
+        return *found, *[None] * (len(ctx.needs_input_grad) - len(found))
+
+    torch.library.register_autograd(cast(Any, op), backward, setup_context=setup_context)
+    return transformable(op, setup_context=setup_context, backward=backward, **{"jvp": tangent} if tangent else {})
+
+
+def refuse_tangents(op: str, *tensors: Tensor) -> None:
+    """For an op that takes a list or mutates, and so cannot be `transformable`."""
+    if forward_ad._current_level >= 0 and any(forward_ad.unpack_dual(x).tangent is not None for x in tensors):
+        raise NotImplementedError(f"{op} has no forward-mode derivative")

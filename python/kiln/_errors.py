@@ -1,0 +1,30 @@
+"""An exception for each kind of kiln_status that a program may want to tell apart."""
+
+from typing import NoReturn
+
+
+class Error(RuntimeError):
+    """Any failure that Kiln reports."""
+
+
+class InputError(Error, ValueError):
+    """A bad problem, argument, option or value in a tensor."""
+
+
+class UnavailableError(Error):
+    """No driver, GPU, NVRTC or host compiler."""
+
+
+class OutOfMemoryError(Error, MemoryError):
+    """On the host or the device."""
+
+
+class NotTunedError(Error):
+    """No database has a winner, and the mode is frozen."""
+
+
+BY_STATUS = {1: InputError, 2: UnavailableError, 3: OutOfMemoryError, 7: NotTunedError}
+
+
+def fail(status: int, message: str) -> NoReturn:
+    raise BY_STATUS.get(status, Error)(message)

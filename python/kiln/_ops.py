@@ -1,0 +1,68 @@
+"""What the PyTorch families share: declaring a custom op, and launching from within one."""
+
+from collections.abc import Callable, Collection, Mapping
+from typing import ParamSpec, TypeVar, cast
+
+import torch
+from torch import Tensor
+from torch._subclasses import FakeTensor
+
+from kiln._calls import run
+
+P = ParamSpec("P")
+R = TypeVar("R")
+T = TypeVar("T", Tensor, Tensor | None)
+
+
+def custom_op(name: str, mutates: tuple[str, ...] = ()) -> Callable[[Callable[P, R]], Callable[P, R]]:
+    """Makes `torch.ops.kiln.NAME` of a function that allocates its outputs and calls `launch`.
+
+    The same function traces shapes, since `launch` does nothing for tensors without data.
+    """
+
+    def declare(body: Callable[P, R]) -> Callable[P, R]:
+        torch.library.custom_op(f"kiln::{name}", body, mutates_args=mutates).register_fake(body)
+        return cast(Callable[P, R], getattr(torch.ops.kiln, name).default)
+
+    return declare
+
+
+def is_traced(tensor: Tensor) -> bool:
+    return isinstance(tensor, FakeTensor) or tensor.is_meta
+
+
+def readable(tensor: Tensor, strided: bool) -> Tensor:
+    """The tensor itself if a kernel can read it, or else a packed copy."""
+    if tensor.is_contiguous() or (strided and tensor.stride(-1) == 1 and 0 not in tensor.stride()):
+        return tensor
+    return tensor.contiguous()
+
+
+def launch(
+    problem: str,
+    inputs: Mapping[str, Tensor | float | None],
+    outputs: Mapping[str, Tensor | None],
+    strided: Collection[str] = (),
+) -> None:
+    """`strided` names the inputs whose outer strides are free."""
+    if any(tensor is not None and is_traced(tensor) for tensor in outputs.values()):
+        return
+    ready = {name: readable(x, name in strided) if isinstance(x, Tensor) else x for name, x in inputs.items()}
+    run(problem, **ready, **outputs)
+
+
+def precision() -> str:
+    """The setting that makes f32 products follow `torch.set_float32_matmul_precision`."""
+    return "tf32=true" if torch.backends.cuda.matmul.fp32_precision == "tf32" else "tf32=false"
+
+
+def packed_like(tensor: Tensor) -> Tensor:
+    return tensor.new_empty(tensor.shape)
+
+
+def autocast(tensor: T) -> T:
+    """An operand of a matrix product, as autocast would have it."""
+    if tensor is None or tensor.is_meta or not torch.is_autocast_enabled(tensor.device.type):
+        return tensor
+    eligible = tensor.is_floating_point() and tensor.dtype != torch.float64
+    return tensor.to(torch.get_autocast_dtype(tensor.device.type)) if eligible else tensor

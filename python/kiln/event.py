@@ -1,0 +1,203 @@
+"""Event-driven synapses. Neuron i has the targets `indices[i]`, with a `weight` for each or one for all."""
+
+from collections.abc import Iterable
+from functools import reduce
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from kiln._calls import describe
+from kiln._derivatives import Context, Gradients, differentiable, transformable
+from kiln._errors import InputError
+from kiln._ops import custom_op, launch
+
+__all__ = ["FixedProbability", "connect", "gather", "prepare", "scatter"]
+
+
+@custom_op("event_scatter")
+def _scatter(
+    spikes: Tensor, weight: Tensor, indices: Tensor, layout: Tensor | None, n_post: int, binary: bool, rate: float
+) -> Tensor:
+    post = weight.new_empty((*spikes.shape[:-1], n_post))
+    problem = f"event.scatter binary={binary} rate={rate} deterministic={torch.are_deterministic_algorithms_enabled()}"
+    launch(problem, {"spikes": spikes, "weight": weight, "indices": indices, "layout": layout}, {"post": post})
+    return post
+
+
+@custom_op("event_gather")
+def _gather(post: Tensor, weight: Tensor, indices: Tensor) -> Tensor:
+    pre = post.new_empty(post.shape[:-1] + indices.shape[:1])
+    launch("event.gather", {"post": post, "weight": weight, "indices": indices}, {"pre": pre})
+    return pre
+
+
+@transformable
+@custom_op("event_weight_grad")
+def _weight_grad(spikes: Tensor, grad_post: Tensor, indices: Tensor, shared: bool, binary: bool, rate: float) -> Tensor:
+    grad_weight = grad_post.new_empty((1,) if shared else indices.shape)
+    inputs = {"spikes": spikes, "grad_post": grad_post, "indices": indices}
+    launch(f"event.weight_grad shared={shared} binary={binary} rate={rate}", inputs, {"grad_weight": grad_weight})
+    return grad_weight
+
+
+@custom_op("event_prepare")
+def _prepare(indices: Tensor, n_post: int) -> Tensor:
+    problem = f"event.prepare n_post={int(n_post)}"
+    layout = indices.new_empty(describe(problem, indices=indices)["layout"].shape, dtype=torch.uint8)
+    launch(problem, {"indices": indices}, {"layout": layout})
+    return layout
+
+
+def _save_scatter(ctx: Context, inputs: tuple[Any, ...], post: Tensor) -> None:
+    ctx.save_for_backward(*inputs[:3])
+    ctx.save_for_forward(*inputs[:3])
+    ctx.n_post, ctx.binary, ctx.rate = inputs[4:]
+
+
+def _scatter_backward(ctx: Context, grad: Tensor) -> Gradients:
+    spikes, weight, indices = ctx.saved_tensors
+    of_spikes, of_weight = ctx.needs_input_grad[:2]
+    grad_spikes = _differentiable_gather(grad, weight, indices) if of_spikes else None
+    grad_weight = _weight_grad(spikes, grad, indices, weight.dim() < 2, ctx.binary, ctx.rate) if of_weight else None
+    return grad_spikes, grad_weight
+
+
+def _scatter_tangent(ctx: Context, d_spikes: Tensor | None, d_weight: Tensor | None, *_: None) -> Tensor:
+    spikes, weight, indices = ctx.saved_tensors
+    terms = (d_spikes, weight, False, 1.0), (spikes, d_weight, ctx.binary, ctx.rate)
+    return _total(
+        _differentiable_scatter(drive, weights, indices, None, ctx.n_post, binary, rate)
+        for drive, weights, binary, rate in terms
+        if drive is not None and weights is not None
+    )
+
+
+def _save_gather(ctx: Context, inputs: tuple[Any, ...], pre: Tensor) -> None:
+    ctx.save_for_backward(*inputs)
+    ctx.save_for_forward(*inputs)
+
+
+def _gather_backward(ctx: Context, grad: Tensor) -> Gradients:
+    post, weight, indices = ctx.saved_tensors
+    of_post, of_weight, _ = ctx.needs_input_grad
+    grad_post = _differentiable_scatter(grad, weight, indices, None, post.shape[-1], False, 1.0) if of_post else None
+    grad_weight = _weight_grad(grad, post, indices, weight.dim() < 2, False, 1.0) if of_weight else None
+    return grad_post, grad_weight
+
+
+def _gather_tangent(ctx: Context, d_post: Tensor | None, d_weight: Tensor | None, _: None) -> Tensor:
+    post, weight, indices = ctx.saved_tensors
+    terms = (d_post, weight), (post, d_weight)
+    return _total(_differentiable_gather(x, w, indices) for x, w in terms if x is not None and w is not None)
+
+
+def _total(terms: Iterable[Tensor]) -> Tensor:
+    return reduce(torch.add, terms)
+
+
+_differentiable_scatter = differentiable(_scatter, _save_scatter, _scatter_backward, _scatter_tangent)
+_differentiable_gather = differentiable(_gather, _save_gather, _gather_backward, _gather_tangent)
+
+
+def scatter(
+    spikes: Tensor,
+    weight: Tensor,
+    indices: Tensor,
+    n_post: int,
+    *,
+    binary: bool = True,
+    rate: float = 0.01,
+    layout: Tensor | None = None,
+) -> Tensor:
+    """What `spikes` [..., n_pre] send to each of `n_post` targets, in the dtype of `weight`.
+
+    If `binary`, any spike but 0 counts as 1, yet derivatives pass through as if it counted in full, which is what a
+    surrogate gradient needs. `rate` is the share of neurons that fire: a hint for tuning. `layout` is from `prepare`.
+    """
+    if n_post < 0:
+        raise InputError(f"n_post is {n_post}; expected 0 or more")
+    post = _differentiable_scatter(_batch(spikes), _vector(weight), indices, layout, n_post, binary, rate)
+    return post.view(*spikes.shape[:-1], n_post) if spikes.dim() > 2 else post
+
+
+def gather(post: Tensor, weight: Tensor, indices: Tensor) -> Tensor:
+    """The transpose of `scatter`: each neuron's weighted sum over its targets in `post` [..., n_post]."""
+    if not post.is_meta and torch.is_autocast_enabled(post.device.type):
+        post = post.to(weight.dtype)
+    pre = _differentiable_gather(_batch(post), _vector(weight), indices)
+    return pre.view(*post.shape[:-1], pre.shape[-1]) if post.dim() > 2 else pre
+
+
+def _batch(x: Tensor) -> Tensor:
+    return x.flatten(0, -2) if x.dim() > 2 else x
+
+
+def _vector(weight: Tensor) -> Tensor:
+    return weight if weight.dim() else weight[None]
+
+
+def prepare(indices: Tensor, n_post: int) -> Tensor:
+    """A layout of a table that does not change, which makes a scatter with one weight faster."""
+    return _prepare(indices, n_post)
+
+
+def connect(
+    n_pre: int,
+    n_post: int,
+    prob: float,
+    *,
+    seed: int = 0,
+    distinct: bool = False,
+    device: torch.device | str | None = None,
+) -> Tensor:
+    """A random int32 table with `floor(n_post * prob)` targets for each neuron, the same on every device."""
+    problem = f"event.connect n_pre={n_pre} n_post={n_post} prob={prob} distinct={bool(distinct)}"
+    indices = torch.empty(describe(problem)["indices"].shape, dtype=torch.int32, device=device)
+    launch(problem, {"seed": seed}, {"indices": indices})
+    return indices
+
+
+class FixedProbability(nn.Module):
+    """Synapses from each of `n_pre` neurons to a random share `prob` of `n_post`.
+
+    They all start at `weight`, and if `shared` they are one parameter. The table is part of the state.
+    """
+
+    indices: Tensor
+    layout: Tensor | None
+
+    def __init__(
+        self,
+        n_pre: int,
+        n_post: int,
+        prob: float,
+        weight: float = 1.0,
+        *,
+        shared: bool = True,
+        binary: bool = True,
+        rate: float = 0.01,
+        seed: int = 0,
+        distinct: bool = False,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        self.n_post, self.binary, self.rate = n_post, binary, rate
+        self.register_buffer("indices", connect(n_pre, n_post, prob, seed=seed, distinct=distinct, device=device))
+        self.register_buffer("layout", prepare(self.indices, n_post) if shared else None, persistent=False)
+        shape = (1,) if shared else self.indices.shape
+        self.weight = nn.Parameter(torch.full(shape, float(weight), device=device, dtype=dtype))
+
+    def forward(self, spikes: Tensor) -> Tensor:
+        return scatter(
+            spikes, self.weight, self.indices, self.n_post, binary=self.binary, rate=self.rate, layout=self.layout
+        )
+
+    def extra_repr(self) -> str:
+        return f"{self.indices.shape[0]}, {self.n_post}, n_conn={self.indices.shape[1]}"
+
+    def _load_from_state_dict(self, *args: Any) -> None:  # noqa: ANN401
+        super()._load_from_state_dict(*args)
+        if self.layout is not None:
+            self.layout = prepare(self.indices, self.n_post)

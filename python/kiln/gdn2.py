@@ -1,0 +1,166 @@
+"""Gated DeltaNet-2, with the arguments of flash-linear-attention's `chunk_gdn2`."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kiln._derivatives import Context, Gradients, differentiable, refuse_tangents, transformable
+from kiln._errors import InputError
+from kiln._ops import autocast, custom_op, launch, packed_like
+
+__all__ = ["chunk_gdn2", "step"]
+
+TOKENS = "query", "key", "value", "log_decay", "erase", "write"
+STRIDED = *TOKENS, "grad_output"
+
+
+def _tokens(*tensors: Tensor) -> dict[str, Tensor]:
+    return dict(zip(TOKENS, tensors, strict=True))
+
+
+@custom_op("gdn2_forward")
+def _forward(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    b: Tensor,
+    w: Tensor,
+    initial_state: Tensor | None,
+    cu_seqlens: Tensor | None,
+    scale: float | None,
+    l2norm: bool,
+    with_state: bool,
+) -> tuple[Tensor, Tensor]:
+    sequences = v.shape[:1] if cu_seqlens is None else cu_seqlens.flatten()[1:].shape
+    shape = (*sequences, *v.shape[2:3], *k.shape[3:], *v.shape[3:]) if with_state else (0,)
+    output, state = packed_like(v), v.new_empty(shape, dtype=torch.float32)
+    inputs = {**_tokens(q, k, v, g, b, w), "initial_state": initial_state, "cu_seqlens": cu_seqlens}
+    outputs = {"output": output, "final_state": state if with_state else None}
+    launch(f"gdn2.forward l2norm={l2norm}", {**inputs, "scale": scale}, outputs, STRIDED)
+    return output, state
+
+
+@transformable
+@custom_op("gdn2_backward")
+def _gradients(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    b: Tensor,
+    w: Tensor,
+    initial_state: Tensor | None,
+    cu_seqlens: Tensor | None,
+    grad_output: Tensor,
+    grad_final_state: Tensor | None,
+    scale: float | None,
+    l2norm: bool,
+) -> list[Tensor]:
+    leaves = {**_tokens(q, k, v, g, b, w), "initial_state": initial_state}
+    grads = {f"grad_{name}": packed_like(tensor) for name, tensor in leaves.items() if tensor is not None}
+    inputs = {**leaves, "cu_seqlens": cu_seqlens, "grad_output": grad_output, "grad_final_state": grad_final_state}
+    launch(f"gdn2.backward l2norm={l2norm}", {**inputs, "scale": scale}, grads, STRIDED)
+    return list(grads.values())
+
+
+@custom_op("gdn2_step", mutates=("state",))
+def _step(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    b: Tensor,
+    w: Tensor,
+    state: Tensor,
+    slots: Tensor | None,
+    scale: float | None,
+    l2norm: bool,
+) -> Tensor:
+    output = packed_like(v)
+    inputs = {**_tokens(q, k, v, g, b, w), "slots": slots}
+    launch(f"gdn2.step l2norm={l2norm}", {**inputs, "scale": scale}, {"output": output, "state": state}, STRIDED)
+    return output
+
+
+def _save(ctx: Context, inputs: tuple[Any, ...], outputs: tuple[Tensor, Tensor]) -> None:
+    ctx.save_for_backward(*inputs[:8])
+    ctx.scale, ctx.l2norm, ctx.with_state = inputs[8:]
+    if not ctx.with_state:
+        ctx.mark_non_differentiable(outputs[1])
+
+
+def _backward(ctx: Context, grad_output: Tensor | None, grad_state: Tensor | None) -> Gradients:
+    q, k, v, g, b, w, initial_state, cu_seqlens = ctx.saved_tensors
+    given = torch.zeros_like(v) if grad_output is None else grad_output, grad_state if ctx.with_state else None
+    return tuple(_gradients(q, k, v, g, b, w, initial_state, cu_seqlens, *given, ctx.scale, ctx.l2norm))
+
+
+_differentiable = differentiable(_forward, _save, _backward)
+
+
+def _in_dtypes(
+    q: Tensor, k: Tensor, v: Tensor, g: Tensor, b: Tensor, w: Tensor
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
+    """Gates often come from a sigmoid in f32."""
+    v = autocast(v)
+    return autocast(q), autocast(k), v, g.float(), b.to(v.dtype), w.to(v.dtype)
+
+
+def _narrow(indices: Tensor | None) -> Tensor | None:
+    """As int32, in which an index that is far out of range stays out of range."""
+    if indices is None or indices.dtype != torch.int64:
+        return indices
+    return indices.clamp(-(2**31), 2**31 - 1).int()
+
+
+def chunk_gdn2(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    b: Tensor,
+    w: Tensor,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    use_qk_l2norm_in_kernel: bool = False,
+    use_gate_in_kernel: bool = False,
+    cu_seqlens: Tensor | None = None,
+    cu_seqlens_cpu: Tensor | None = None,
+    safe_gate: bool = False,
+    *,
+    A_log: Tensor | None = None,
+    dt_bias: Tensor | None = None,
+) -> tuple[Tensor, Tensor | None]:
+    """The output [B,T,H,V] and the final state, from queries, keys, values, log decays, erase gates and write gates.
+
+    With `use_gate_in_kernel`, the log decay is `-exp(A_log) * softplus(g + dt_bias)`, for `A_log` [H] and `dt_bias`
+    [H*K]. `cu_seqlens_cpu` and `safe_gate` are hints that Kiln has no use for.
+    """
+    if use_gate_in_kernel:
+        if A_log is None:
+            raise InputError("use_gate_in_kernel needs A_log")
+        g = g.float() if dt_bias is None else g.float() + dt_bias.reshape(g.shape[-2:])
+        g = -A_log.float().exp().reshape(-1, 1) * torch.nn.functional.softplus(g)
+    tokens, l2norm = _in_dtypes(q, k, v, g, b, w), use_qk_l2norm_in_kernel
+    output, state = _differentiable(*tokens, initial_state, _narrow(cu_seqlens), scale, l2norm, output_final_state)
+    return output, state if output_final_state else None
+
+
+def step(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    b: Tensor,
+    w: Tensor,
+    state: Tensor,
+    slots: Tensor | None = None,
+    scale: float | None = None,
+    use_qk_l2norm_in_kernel: bool = False,
+) -> Tensor:
+    """Decodes a token or a few, and updates `state[slots]` in place. It has no derivatives."""
+    refuse_tangents("gdn2.step", q, k, v, g, b, w, state)
+    return _step(*_in_dtypes(q, k, v, g, b, w), state, _narrow(slots), scale, use_qk_l2norm_in_kernel)

@@ -1,0 +1,52 @@
+"""Every op's default config compiles for every card, within its shared memory."""
+
+import os
+from concurrent.futures import ThreadPoolExecutor
+
+from harness import Case, main
+
+SHARED_KIB = {"sm_80": 163, "sm_86": 99, "sm_89": 99, "sm_90a": 227, "sm_100": 227, "sm_120": 99}
+
+# What an op needs beyond its name, and then shapes that take other kernels.
+NEEDS = {
+    "clifford.product_backward": "with=weight,grad_x,grad_y,grad_weight",
+    "clifford.fc_product_backward": "tf32=true with=grad_x,grad_y,grad_weight",
+    "clifford.linear_backward": "dtype=bf16 with=bias,grad_x,grad_weight,grad_bias",
+    "clifford.layer_backward": "dtype=f16 with=weight,grad_x,grad_weight,grad_linear_weight",
+}
+MORE = [
+    "conv.forward Ci=128 with=bias,schedule",
+    "conv.forward dtype=bf16 Ci=3 Co=32 V=125",
+    "conv.forward dtype=f32 N=100",
+    "conv.backward_input dtype=f32 tf32=true with=schedule",
+    "conv.backward_weight Ci=256 with=schedule,grad_bias",
+    "conv.backward_weight dtype=f32 tf32=true Ci=3 Co=32 V=125",
+    "gdn2.backward K=32 dtype=f16",
+    "gdn2.forward K=256 dtype=f32",
+    "event.scatter n_pre=1000000 n_conn=100",
+    "event.scatter shared=true with=layout",
+    'fuse fn="function(x, w) return rms_norm(x, w, 1e-6) end" inputs=x:bf16[B,4096],w:bf16[4096]',
+    'fuse fn="function(x, y) return transpose(x) + y end" inputs=x:bf16[512,1024],y:bf16[1024,512]',
+    'gemm epilogue="function(acc, bias, skip) return gelu(acc + bias) + skip end" prologue=silu b_layout=kn',
+]
+
+
+class Cards(Case):
+    def test_defaults_compile_within_each_ones_limits(self):
+        ops = [op["name"] for op in self.report("ops", KILN_OP_PATH="")["ops"]]
+        jobs = [
+            (problem, arch) for problem in [f"{op} {NEEDS.get(op, '')}" for op in ops] + MORE for arch in SHARED_KIB
+        ]
+        with ThreadPoolExecutor(os.cpu_count()) as pool:
+            reports = pool.map(lambda job: self.report("compile", job[0], "--arch", job[1]), jobs)
+        for (problem, arch), report in zip(jobs, reports, strict=True):
+            with self.subTest(problem=problem, arch=arch):
+                self.assertEqual(report["arch"], arch)
+                self.assertLessEqual(
+                    max(kernel["shared_bytes"] for kernel in report["kernels"]), SHARED_KIB[arch] << 10
+                )
+                if problem.startswith("conv."):
+                    self.assertLessEqual(max(kernel["spill_bytes"] or 0 for kernel in report["kernels"]), 64)
+
+
+main()

@@ -1,0 +1,150 @@
+"""kiln.conv, against dense convolutions."""
+
+import subprocess
+import sys
+from functools import partial
+from unittest import mock
+
+import torch
+from support import DEVICE, FOLDER, GPU, ROOT, Case, configure, main, needs_gpu, noise, not_simulated
+from torch.nn.functional import conv3d, conv_transpose3d
+
+from kiln import _maps, conv
+
+SIDE = 8
+
+
+def scene(count=90):
+    cells = torch.randperm(2 * SIDE**3)[:count]
+    return torch.stack(torch.unravel_index(cells, (2, SIDE, SIDE, SIDE)), 1).int()
+
+
+def dense(coords, features, side=SIDE):
+    grid = features.new_zeros(2, side, side, side, features.shape[1])
+    return grid.index_put(tuple(coords.long().T), features).movedim(-1, 1)
+
+
+def sampled(grid, coords):
+    return grid.movedim(1, -1)[tuple(coords.long().T)]
+
+
+def cube(weight, size):
+    return weight.transpose(1, 2).unflatten(2, (size,) * 3)
+
+
+class Net(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = torch.nn.Sequential(
+            conv.SubmanifoldConv3d(4, 4),
+            conv.SubmanifoldConv3d(4, 4),
+            conv.StridedConv3d(4, 4),
+            conv.TransposedConv3d(4, 4),
+        )
+
+    def forward(self, features, coords, padded=False):
+        return self.layers(conv.SparseTensor(features, conv.Voxels(coords, padded))).features
+
+
+class Convolution(Case):
+    def test_submanifold(self):
+        coords = scene()
+        map = conv.Voxels(coords).submanifold_map(3, dilation=2)
+        self.assert_matches(
+            lambda x, w, b: conv.convolve(x[:, 1:5], w, map, b),
+            lambda x, w, b: sampled(conv3d(dense(coords, x[:, 1:5]), cube(w, 3), b, padding=2, dilation=2), coords),
+            *(noise(90, 6), noise(5, 27, 4), noise(5)),
+        )
+
+    def test_strided_and_transposed(self):
+        fine = conv.Voxels(scene())
+        map, coarse = fine.strided_map(), fine.coarser().coords
+        self.assertEqual(len(coarse), len((fine.coords // torch.tensor([1, 2, 2, 2])).unique(dim=0)))
+        self.assert_matches(
+            lambda x, w: conv.convolve(x, w, map),
+            lambda x, w: sampled(conv3d(dense(fine.coords, x), cube(w, 2), stride=2), coarse),
+            *(noise(90, 4), noise(4, 8, 4)),
+        )
+        self.assert_matches(
+            lambda x, w: conv.convolve(x, w, map, transposed=True),
+            lambda x, w: sampled(
+                conv_transpose3d(dense(coarse, x, SIDE // 2), cube(w, 2).transpose(0, 1), stride=2), fine.coords
+            ),
+            *(noise(len(coarse), 4), noise(4, 8, 4)),
+        )
+
+    @not_simulated
+    def test_a_graph_traced_without_gradients_has_the_right_ones(self):
+        map, x, weight = conv.Voxels(scene()).strided_map(), noise(90, 4), noise(4, 8, 4)
+        traced = torch.fx.experimental.proxy_tensor.make_fx(lambda x: conv.convolve(x, weight, map))(x.detach())
+        self.assert_close(*(torch.autograd.grad(y.sum(), x)[0] for y in (traced(x), conv.convolve(x, weight, map))))
+
+    def test_schedules_have_kilns_size(self):
+        for rows, taps in (0, 27), (256, 32), (257, 33):
+            self.assertEqual(conv.Map(torch.full((rows, taps), -1).int(), 0).neighbor.shape, (rows, taps))
+
+
+@not_simulated
+class Modules(Case):
+    def test_layers_share_maps_and_schedules(self):
+        with mock.patch.object(_maps, "launch", wraps=_maps.launch) as launch:
+            Net()(noise(90, 4), scene()).sum().backward()
+        made = sorted(call.args[0].split()[0].removeprefix("conv.") for call in launch.call_args_list)
+        self.assertEqual(made, ["downsample", *["neighbors"] * 2, *["schedule"] * 3, "transpose_map"])
+
+    def test_padding_changes_nothing(self):
+        net, x, coords = Net(), noise(90, 4), scene()
+        results = [net(x, coords, padded) for padded in (False, True)]
+        grads = [torch.autograd.grad(y.square().sum(), [x, *net.parameters()]) for y in results]
+        for got, wanted in results, *zip(*grads, strict=True):
+            self.assert_close(got, wanted)
+
+    def test_no_voxels(self):
+        net = Net()
+        net(noise(0, 4), scene(0)).sum().backward()
+        self.assertFalse(any(parameter.grad.any() for parameter in net.parameters()))
+
+    def test_autocast(self):
+        net, x, coords = Net(), noise(90, 4), scene()
+        with torch.autocast(x.device.type, torch.bfloat16):
+            y = net(x, coords)
+        y.sum().backward()
+        self.assertEqual((y.dtype, x.grad.dtype), (torch.bfloat16, torch.float32))
+        self.assert_close(y, net(x, coords), 2e-2)
+
+    def test_compiled(self):
+        net = Net()
+        for padded in True, False:
+            function = partial(net, padded=padded)
+            self.assert_compiles_once(function, lambda n: (noise(n, 4), scene(n)), parameters=[*net.parameters()])
+
+    @needs_gpu
+    def test_a_frame_in_a_graph(self):
+        net, x = Net(), noise(90, 4)
+        self.addCleanup(configure)
+        configure(validate=False)
+        self.assert_replays(lambda coords: net(x, coords, True), scene())
+
+    def test_wrong_input(self):
+        layer, voxels = conv.SubmanifoldConv3d(4, 4), conv.Voxels(scene())
+        for message, features in ("weight has Ci=4 but input has Ci=6", noise(90, 6)), ("89 rows", noise(89, 4)):
+            with self.refuses(message):
+                layer(conv.SparseTensor(features, voxels))
+        with self.refuses("coords is i64; expected i32"):
+            conv.neighbors(scene().long())
+        with self.refuses("repeat"):
+            conv.neighbors(scene()[[0, 1, 0]])
+        with self.refuses("odd"):
+            voxels.submanifold_map((3, 2, 3))
+        with self.refuses("must undo a strided one"):
+            conv.TransposedConv3d(4, 4)(conv.SparseTensor(noise(90, 4), voxels))
+
+    def test_the_u_net_trains(self):
+        command = [sys.executable, ROOT / "examples/sparse_unet.py", "--device", DEVICE, "--steps", "30"]
+        with mock.patch.dict("os.environ", KILN_DB=f"{FOLDER.name}/kiln.db", KILN_MODE="nearest"):
+            said = subprocess.run(command + ["--points", "300"] * (not GPU), capture_output=True, text=True, check=True)
+        losses = [float(line.split()[3].rstrip(",")) for line in said.stdout.splitlines()]
+        self.assertLess(losses[-1], 0.6 * losses[0])
+
+
+main()

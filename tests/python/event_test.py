@@ -1,0 +1,98 @@
+"""kiln.event, against dense matrices."""
+
+from functools import partial
+
+import torch
+from support import Case, main, needs_gpu, noise, not_simulated
+
+from kiln import event
+
+PRE, CONN, POST = 12, 5, 9
+
+
+def matrix(weight, indices, n_post=POST):
+    return weight.new_zeros(len(indices), n_post).scatter_add(1, indices.long(), weight.expand(indices.shape))
+
+
+def spikes_of(*shape):
+    return (torch.rand(shape) < 0.4).float().requires_grad_()
+
+
+class Functions(Case):
+    def setUp(self):
+        super().setUp()
+        self.indices = torch.randint(POST, (PRE, CONN), dtype=torch.int32)
+        self.scatter = partial(event.scatter, indices=self.indices, n_post=POST)
+        self.gather = partial(event.gather, indices=self.indices)
+
+    def test_scatter(self):
+        def formula(spikes, weight):
+            return spikes @ matrix(weight, self.indices)
+
+        self.assert_matches(self.scatter, formula, spikes_of(PRE), noise())
+        self.assert_matches(partial(self.scatter, binary=False), formula, noise(2, 3, PRE), noise(PRE, CONN))
+
+    def test_gather(self):
+        self.assert_matches(self.gather, lambda x, w: x @ matrix(w, self.indices).T, noise(6, POST), noise(PRE, CONN))
+
+    @not_simulated
+    def test_derivatives_match_finite_differences_both_ways(self):
+        for function, size in (partial(self.scatter, binary=False), PRE), (self.gather, POST):
+            inputs = noise(size, dtype=torch.float64), noise(PRE, CONN, dtype=torch.float64)
+            self.assertTrue(torch.autograd.gradcheck(function, inputs, check_forward_ad=True, nondet_tol=1e-12))
+
+    @not_simulated
+    def test_tangents_pass_through_binary_spikes(self):
+        spikes, weight, d_spikes, d_weight = spikes_of(PRE), noise(1), noise(PRE), noise(1)
+        _, tangent = torch.func.jvp(self.scatter, (3 * spikes, weight), (d_spikes, d_weight))
+        self.assert_close(tangent, d_spikes @ matrix(weight, self.indices) + spikes @ matrix(d_weight, self.indices))
+
+    @not_simulated
+    def test_a_tangent_of_a_weights_gradient_is_refused(self):
+        spikes, weight = spikes_of(PRE), noise(1)
+        gradient = torch.func.grad(lambda weight: self.scatter(spikes, weight).square().sum())
+        self.assertRaisesRegex(NotImplementedError, "weight_grad", torch.func.jvp, gradient, (weight,), (weight,))
+
+    @not_simulated
+    def test_compiled(self):
+        def round_trip(spikes, weight):
+            return event.gather(event.scatter(spikes, weight, self.indices, POST), weight, self.indices)
+
+        self.assert_compiles_once(round_trip, lambda n: (spikes_of(n, PRE), noise(PRE, CONN)))
+
+    @not_simulated
+    def test_wrong_input(self):
+        with self.refuses(r"indices\[\d+,\d+\].* is out of range"):
+            event.scatter(spikes_of(PRE), noise(1), self.indices, 3)
+        with self.refuses("indices is i64"):
+            event.gather(noise(POST), noise(1), self.indices.long())
+
+
+class Modules(Case):
+    def test_a_loaded_table_gets_its_own_layout(self):
+        first, second = (event.FixedProbability(PRE, 200, 0.25, 0.5, seed=seed, distinct=True) for seed in (1, 2))
+        self.assertEqual(first.indices.shape, (PRE, 50))
+        self.assertFalse(torch.equal(first.layout, second.layout))
+        second.load_state_dict(first.state_dict())
+        spikes = spikes_of(PRE).bool()
+        self.assert_close(second(spikes), spikes.float() @ matrix(first.weight, first.indices, 200))
+
+    @not_simulated
+    def test_compiled(self):
+        synapses = event.FixedProbability(PRE, 200, 0.25)
+        self.assert_compiles_once(synapses, lambda n: (spikes_of(n, PRE),), parameters=[synapses.weight])
+
+    @not_simulated
+    def test_autocast_leaves_the_weights_dtype(self):
+        synapses = event.FixedProbability(PRE, POST, 0.6, shared=False)
+        with torch.autocast(synapses.weight.device.type, torch.bfloat16):
+            post = synapses(spikes_of(PRE).bfloat16())
+            pre = event.gather(post.bfloat16(), synapses.weight, synapses.indices)
+        self.assertEqual((post.dtype, pre.dtype), (torch.float32, torch.float32))
+
+    @needs_gpu
+    def test_in_a_graph(self):
+        self.assert_replays(event.FixedProbability(PRE, 200, 0.25), spikes_of(PRE))
+
+
+main()

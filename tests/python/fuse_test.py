@@ -1,0 +1,90 @@
+"""kiln.fuse, against the same expressions in PyTorch."""
+
+from unittest import mock
+
+import torch
+from support import Case, main, needs_gpu, noise, not_simulated, scrambled
+from torch.nn.functional import gelu, rms_norm
+
+from kiln import _shapes, conv, fuse
+
+NORM = "function(x, w, eps) return rms_norm(x, w, eps) end"
+LAYER = "function(acc, bias, skip) return gelu(acc + bias) + skip end"
+
+
+def norm(x, w):
+    return fuse.apply(NORM, x=x, w=w, eps=1e-3)
+
+
+class Expressions(Case):
+    def test_tensors_and_scalars(self):
+        x, w = torch.randn(7, 24)[:, 4:20], scrambled(torch.randn(16))
+        self.assert_close(norm(x, w), rms_norm(x, (16,), w, 1e-3))
+
+    def test_several_results_and_lines(self):
+        fn = """function(x, at) -- a "window", and a \\ in a comment
+            return dynamic_slice(x, { 0, at }, { false, 3 }), cast(x, "f16")
+        end"""
+        x = torch.randn(7, 8)
+        window, halves = fuse.apply(fn, x=x, at=2)
+        self.assertTrue(torch.equal(window, x[:, 2:5]) and torch.equal(halves, x.half()))
+
+    def test_gemm(self):
+        a, b, bias, skip = torch.randn(7, 16), torch.randn(16, 8), torch.randn(8), torch.randn(7, 8)
+        got = fuse.gemm(a, b, prologue="relu", epilogue=LAYER, b_layout="kn", bias=bias, skip=skip)
+        self.assert_close(got, gelu(a.relu() @ b + bias) + skip)
+        with torch.autocast(a.device.type, torch.bfloat16):
+            self.assertEqual(fuse.gemm(a, b.T).dtype, torch.bfloat16)
+
+    def test_convolution(self):
+        map = conv.Voxels(torch.arange(30).int().view(10, 3) // 3).submanifold_map()
+        x, weight, bias, skip = torch.randn(10, 4), torch.randn(8, 27, 4), torch.randn(8), torch.randn(10, 8)
+        got = fuse.convolve(x, weight, map, bias, epilogue="function(acc, skip) return relu(acc) + skip end", skip=skip)
+        self.assert_close(got, conv.convolve(x, weight, map, bias).relu() + skip)
+
+    @needs_gpu
+    def test_in_a_graph(self):
+        self.assert_replays(lambda x: norm(x, x[0]), torch.randn(7, 16))
+
+
+@not_simulated
+class Shapes(Case):
+    def test_a_new_batch_size_is_not_described_again(self):
+        with mock.patch.object(_shapes, "describe", wraps=_shapes.describe) as describe:
+            for rows in 5, 0, 300:
+                self.assertEqual(fuse.apply("tanh", x=torch.randn(rows, 6)).shape, (rows, 6))
+        self.assertEqual(describe.call_count, 1)
+
+    def test_compiled(self):
+        self.assert_compiles_once(norm, lambda n: (torch.randn(n, 16), torch.randn(16)))
+        self.assert_compiles_once(
+            lambda a, b, skip: fuse.gemm(a, b, epilogue=LAYER, bias=skip[0], skip=skip),
+            lambda n: (torch.randn(n, 16), torch.randn(8, 16), torch.randn(n, 8)),
+        )
+
+    def test_results_that_depend_on_the_batch_in_other_ways(self):
+        for lua, formula in (
+            ("slice(x, { 0, 0 }, { 4, false })", lambda x: x[:4]),
+            ("reshape(x, { -1, 2 })", lambda x: x.reshape(-1, 2)),
+            ("transpose(x)", lambda x: x.T),
+        ):
+            torch.compiler.reset()
+            function = torch.compile(lambda x, fn: fuse.apply(fn, x=x) + 1, dynamic=True, backend="aot_eager")
+            for x in torch.randn(4, 6), torch.randn(5, 6):
+                self.assert_close(function(x, f"function(x) return {lua} end"), formula(x) + 1)
+
+    def test_wrong_input(self):
+        with self.refuses(r"fn:1: add: the shapes \[3,6\] and \[6,3\] do not broadcast"):
+            fuse.apply("function(x) return x + transpose(x) end", x=torch.randn(3, 6))
+        with self.refuses("only kiln.run"):
+            fuse.apply("function(x, y) return swap(x, y, { 0 }, { 2 }) end", x=torch.randn(6), y=torch.randn(2))
+        with self.refuses("needs a tensor"):
+            fuse.apply("tanh", x=1.0)
+
+    def test_derivatives_are_refused(self):
+        x, w = noise(7, 16), noise(16)
+        self.assertRaisesRegex(RuntimeError, "no autograd formula", norm(x, w).sum().backward)
+        self.assertRaisesRegex(NotImplementedError, "forward-mode", torch.func.jvp, norm, (x, w), (x, w))
+
+
+main()

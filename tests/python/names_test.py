@@ -1,0 +1,33 @@
+"""The package's public names and their parameters, against their listing."""
+
+import inspect
+
+from listing import assert_listed
+from support import Case, main
+
+import kiln
+
+
+def facts(name, thing):
+    yield name
+    if inspect.isclass(thing):
+        for member, value in inspect.getmembers(thing, inspect.isfunction):
+            if value.__module__.startswith("kiln") and (member == "__init__" or not member.startswith("_")):
+                yield from facts(f"{name}.{member}", value)
+        yield from (f"{name}.{field} at {i}" for i, field in enumerate(getattr(thing, "_fields", ())))
+    elif inspect.isfunction(thing):
+        for i, given in enumerate(inspect.signature(thing).parameters.values()):
+            place = f" at {i}" if given.kind <= given.POSITIONAL_OR_KEYWORD else ""
+            yield f"{name}({given.replace(annotation=given.empty)}){place}"
+
+
+class Names(Case):
+    def test_they_are_listed(self):
+        modules = kiln, kiln.clifford, kiln.conv, kiln.event, kiln.fuse, kiln.gdn2
+        found = [
+            fact for m in modules for name in m.__all__ for fact in facts(f"{m.__name__}.{name}", getattr(m, name))
+        ]
+        assert_listed(self, "python.txt", found)
+
+
+main()

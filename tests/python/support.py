@@ -1,0 +1,99 @@
+"""What the tests of the installed Python package share.
+
+The first argument is the device. PYTHONPATH has tests/, and bench/ for its formulas in plain PyTorch.
+"""
+
+import sys
+import tempfile
+import unittest
+from pathlib import Path
+
+import torch
+
+import kiln
+
+ROOT = Path(__file__).resolve().parents[2]
+DEVICE = sys.argv[1] if len(sys.argv) > 1 else "cpu"
+GPU = DEVICE == "cuda"
+FOLDER = tempfile.TemporaryDirectory()
+
+needs_gpu = unittest.skipUnless(GPU, "it takes a GPU")
+not_simulated = unittest.skipIf(DEVICE == "sim", "the kernels have no bearing on it")
+
+
+def configure(**options):
+    usual = {"mode": "nearest", "database": f"{FOLDER.name}/kiln.db", "validate": True}
+    kiln.configure(**usual | {"host": "cpu" if GPU else DEVICE} | options)
+
+
+def noise(*shape, dtype=torch.float32):
+    return torch.randn(shape).to(dtype).requires_grad_()
+
+
+def tensors_of(results):
+    return [results] if isinstance(results, torch.Tensor) else [result for result in results if result is not None]
+
+
+def scrambled(x):
+    """The same values, with a last stride that is not 1."""
+    return torch.stack([x, x], -1)[..., 0]
+
+
+class Case(unittest.TestCase):
+    def setUp(self):
+        torch.manual_seed(0)
+        torch.compiler.reset()
+
+    def assert_close(self, got, wanted, tolerance=2e-5):
+        self.assertEqual(got.shape, wanted.shape)
+        error = (got.detach().double() - wanted.detach().double()).norm()
+        self.assertLessEqual(float(error), tolerance * float(wanted.detach().double().norm()))
+
+    def assert_matches(self, function, formula, *inputs, tolerance=4e-5):
+        """In results and gradients, against the formula in float64. The gradients that come in are not contiguous."""
+        exact_inputs = [x.detach().double().requires_grad_(x.requires_grad) for x in inputs]
+        results, exact = tensors_of(function(*inputs)), tensors_of(formula(*exact_inputs))
+        given = [scrambled(torch.randn_like(result)) for result in results]
+        results += torch.autograd.grad(results, [x for x in inputs if x.requires_grad], given)
+        exact += torch.autograd.grad(exact, [x for x in exact_inputs if x.requires_grad], [g.double() for g in given])
+        for got, wanted in zip(results, exact, strict=True):
+            self.assert_close(got, wanted, tolerance)
+
+    def assert_compiles_once(self, function, make_inputs, sizes=(21, 37, 50), parameters=()):
+        """One graph gives the eager results and gradients at every size."""
+        torch.compiler.reset()
+        compiled = torch.compile(function, dynamic=True, fullgraph=True)
+        for i, size in enumerate(sizes):
+            inputs, found = make_inputs(size), []
+            leaves = [x for x in (*inputs, *parameters) if isinstance(x, torch.Tensor) and x.requires_grad]
+            for way in function, compiled:
+                with torch.compiler.set_stance("fail_on_recompile" if i else "default"):
+                    results = tensors_of(way(*inputs))
+                grads = torch.autograd.grad(sum(x.sin().sum() for x in results), leaves) if leaves else ()
+                found.append([*results, *grads])
+            for wanted, got in zip(*found, strict=True):
+                self.assert_close(got, wanted)
+
+    def assert_replays(self, function, x):
+        """A captured graph sees new values in `x`."""
+        with torch.no_grad():
+            function(x)
+            graph = torch.cuda.CUDAGraph()
+            with torch.cuda.graph(graph):
+                result = function(x)
+            x.copy_(x.flip(0))
+            graph.replay()
+            self.assert_close(result, function(x))
+
+    def refuses(self, message):
+        return self.assertRaisesRegex(kiln.InputError, message)
+
+
+def main():
+    if GPU and not torch.cuda.is_available():
+        print("skipped: there is no GPU")
+        sys.exit(77)
+    if GPU:
+        torch.set_default_device("cuda")
+    configure()
+    unittest.main(argv=sys.argv[:1] + sys.argv[2:])
