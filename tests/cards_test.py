@@ -2,6 +2,7 @@
 
 import os
 from concurrent.futures import ThreadPoolExecutor
+from itertools import product
 
 from harness import Case, main
 
@@ -13,6 +14,7 @@ NEEDS = {
     "clifford.fc_product_backward": "tf32=true with=grad_x,grad_y,grad_weight",
     "clifford.linear_backward": "dtype=bf16 with=bias,grad_x,grad_weight,grad_bias",
     "clifford.layer_backward": "dtype=f16 with=weight,grad_x,grad_weight,grad_linear_weight",
+    "event.connect": "n_pre=4000 n_post=4000 prob=0.02",
 }
 MORE = [
     "conv.forward Ci=128 with=bias,schedule",
@@ -34,19 +36,16 @@ MORE = [
 class Cards(Case):
     def test_defaults_compile_within_each_ones_limits(self):
         ops = [op["name"] for op in self.report("ops", KILN_OP_PATH="")["ops"]]
-        jobs = [
-            (problem, arch) for problem in [f"{op} {NEEDS.get(op, '')}" for op in ops] + MORE for arch in SHARED_KIB
-        ]
+        jobs = list(product([f"{op} {NEEDS.get(op, '')}" for op in ops] + MORE, SHARED_KIB))
         with ThreadPoolExecutor(os.cpu_count()) as pool:
             reports = pool.map(lambda job: self.report("compile", job[0], "--arch", job[1]), jobs)
         for (problem, arch), report in zip(jobs, reports, strict=True):
-            with self.subTest(problem=problem, arch=arch):
-                self.assertEqual(report["arch"], arch)
-                self.assertLessEqual(
-                    max(kernel["shared_bytes"] for kernel in report["kernels"]), SHARED_KIB[arch] << 10
-                )
+            self.assertEqual(report["arch"], arch)
+            self.assertTrue(report["kernels"], problem)
+            for kernel in report["kernels"]:
+                self.assertLessEqual(kernel["shared_bytes"], SHARED_KIB[arch] * 1024, (problem, arch))
                 if problem.startswith("conv."):
-                    self.assertLessEqual(max(kernel["spill_bytes"] or 0 for kernel in report["kernels"]), 64)
+                    self.assertLessEqual(kernel["spill_bytes"] or 0, 64, (problem, arch))
 
 
 main()

@@ -8,16 +8,16 @@ from listing import assert_listed
 PARTS = "tensors", "dimensions", "attributes", "scalars"
 
 
+def fields(row):
+    return " | ".join(text for key, text in row.items() if text and key != "about")
+
+
 class Signatures(Case):
     def test_ops(self):
         facts = []
         for op in self.report("ops", KILN_OP_PATH="")["ops"]:
             signature = self.report("ops", op["name"])
-            for part, row in ((part, row) for part in PARTS for row in signature.get(part, [])):
-                fields = "; ".join(
-                    f"{key} {text}" for key, text in row.items() if text and key not in ("name", "about")
-                )
-                facts.append(f"{op['name']} {part} {row['name']}: {fields}")
+            facts += [f"{op['name']} {part}: {fields(row)}" for part in PARTS for row in signature.get(part, [])]
         assert_listed(self, "ops.txt", facts)
 
     def test_flags(self):

@@ -24,10 +24,8 @@ def facts(name, thing):
 class Names(Case):
     def test_they_are_listed(self):
         modules = kiln, kiln.clifford, kiln.conv, kiln.event, kiln.fuse, kiln.gdn2
-        found = [
-            fact for m in modules for name in m.__all__ for fact in facts(f"{m.__name__}.{name}", getattr(m, name))
-        ]
-        assert_listed(self, "python.txt", found)
+        public = {f"{module.__name__}.{name}": getattr(module, name) for module in modules for name in module.__all__}
+        assert_listed(self, "python.txt", [fact for name, thing in public.items() for fact in facts(name, thing)])
 
 
 main()

@@ -43,7 +43,7 @@ function describe.op(call)
         describe_tensor(tensor.spec, add)
     end
     local dims = call.op.dims
-    for _, dim in ipairs(type(dims) == "table" and dims or call.dims) do
+    for _, dim in ipairs(type(dims) == "table" and dims or dims(call.values)) do
         local kind = (dim.dynamic and "dynamic" or "exact") .. (dim.optional and ", optional" or "")
         add("dimensions", "name", dim[1], "kind", kind,
             "range", ("%d..%s"):format(dim.min or 0, dim.max or ""), "about", dim.doc or "")
