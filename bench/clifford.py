@@ -13,6 +13,8 @@ from command import Parser, start
 from layer import relative_error
 from libkiln import Kiln, Plan
 from multivectors import Algebra
+from results import record
+from roofline import floor
 from timing import Work, cold_medians
 
 SIGNATURES = {"cl2": (2, 0, 0), "cl3": (3, 0, 0), "pga": (3, 0, 1), "spacetime": (1, 3, 0), "conformal": (4, 1, 0)}
@@ -36,9 +38,6 @@ OTHERS = [
     for op in ("product", "fc_product", "layer")
     for algebra, dtype in (("cl3", "bf16"), ("pga", "f32"), ("spacetime", "f32"))
 ]
-
-# What that card can do: a copy's bytes, and cuBLAS's FLOPs, in a microsecond.
-BYTES_PER_US, FLOPS_PER_US = 3.03e6, {"f32": 364e6, "f16": 699e6, "bf16": 749e6}
 
 
 class Case:
@@ -66,10 +65,9 @@ class Case:
     def floors(self) -> tuple[float, float]:
         blades, rows, features = self.grad_output.shape
         matrices = {"product": 0, "fc_product": len(self.algebra.planes), "layer": blades}[self.op]
-        arithmetic = 2 * matrices * rows * features**2 / FLOPS_PER_US[self.dtype]
-        tensor = self.grad_output.nbytes / BYTES_PER_US
+        flops, tensor, dtype = 2 * matrices * rows * features**2, self.grad_output.nbytes, self.grad_output.dtype
         forward, both = (2, 5) if self.op == "layer" else (3, 8)
-        return max(arithmetic, forward * tensor), max(3 * arithmetic, both * tensor)
+        return floor(forward * tensor, flops, dtype), floor(both * tensor, 3 * flops, dtype)
 
     def plans(self, kiln: Kiln, keep_hidden: bool) -> tuple[Plan, Plan]:
         output, saved = torch.empty_like(self.grad_output), {}
@@ -130,6 +128,10 @@ def measure(kiln: Kiln, name: str, options: argparse.Namespace) -> list[float]:
     if flash:
         line += f", {ratios[0]:.2f} / {ratios[1]:.2f} times flash-clifford in {scratch / flash[2]:.0%} of its scratch"
     print(f"{line}, scratch {scratch:.0f} MB, error {error:.1e}\n  {forward.config}\n  {backward.config}", flush=True)
+    for i, way in enumerate(("forward", "both")):
+        others = {"torch.compile": times[f"compile_{way}"]} if peers else {}
+        others |= {"flash-clifford (recorded on an H100)": flash[i]} if flash else {}
+        record("clifford", f"{name} {way}", times[way], others, case.floors()[i])
     return ratios
 
 

@@ -16,6 +16,8 @@ import torch
 from command import Parser, start
 from layer import RESULTS, Layer, check, relative_error
 from libkiln import Kiln, Plan
+from results import record
+from roofline import floor
 from timing import Work, cold_medians, seconds
 
 CASES = {
@@ -26,6 +28,17 @@ CASES = {
     "sphere256_c256": ("sphere256", 256, torch.float16),
     "lidar_stride8_c512": ("lidar_stride8", 512, torch.float16),
     "room_x10_c64_tf32": ("room_x10", 64, torch.float32),
+}
+
+# Microseconds for each pass, of the fastest of ocnn and FlexGEMM on an H100 80GB HBM3, on the real scans.
+BEST_PEER = {
+    "lidar_x2_c32": (78, 74, 74),
+    "room_x10_c64": (169, 170, 158),
+    "lidar_c128": (172, 165, 158),
+    "sphere512_c64": (528, 540, 714),
+    "sphere256_c256": (1153, 1222, 1267),
+    "lidar_stride8_c512": (305, 327, 181),
+    "room_x10_c64_tf32": (303, 505, 382),
 }
 
 
@@ -84,11 +97,14 @@ def main() -> None:
             "schedule_mb": len(layer.schedule) / 1e6,
         }
         show(case, {**sizes, **cold_medians({"map_us": layer.mapping, "schedule_us": layer.scheduling})})
-        for name in RESULTS:
+        for name, best in zip(RESULTS, BEST_PEER[case], strict=True):
             figures = measure(kiln, layer, name, options)
             show(f"  {name}", figures)
-            if not options.alone:
-                ratios.append(float(figures["ocnn_us"]) / float(figures["kiln_us"]))
+            time, peers = float(figures["kiln_us"]), {} if options.alone else {"ocnn": float(figures["ocnn_us"])}
+            ratios += [peer / time for peer in peers.values()]
+            if options.scans or scene.startswith("sphere"):
+                peers["best peer (recorded on an H100)"] = best
+            record("conv", f"{case} {name}", time, peers, floor(*layer.least_work(), dtype))
     if ratios:
         print(f"Kiln is {statistics.geometric_mean(ratios):.3f} times as fast as ocnn, by geometric mean")
 

@@ -13,6 +13,8 @@ import torch
 from command import Parser, start
 from layer import relative_error
 from libkiln import Kiln, Plan
+from results import record
+from roofline import floor
 from timing import cold_medians, replayed_medians
 
 STEPS = 32
@@ -59,6 +61,10 @@ class Network:
             return (weight * x[self.indices]).sum(1)
         amounts = (x[:, None] * weight).expand(self.indices.shape)
         return torch.zeros_like(x).index_add_(0, self.indices.flatten(), amounts.flatten())
+
+    def least_bytes(self, weight: torch.Tensor) -> float:
+        """Of a step that reads the plain table. A layout has fewer."""
+        return self.case.rate * (self.indices.nbytes + weight.nbytes) + self.inputs[0].nbytes + self.output.nbytes
 
     def step(self, **tensors: torch.Tensor) -> tuple[Step, Plan]:
         source, result = ("post", "pre") if self.case.op == "gather" else ("spikes", "post")
@@ -111,7 +117,10 @@ def measure(kiln: Kiln, name: str) -> list[tuple[float, float]]:
         for how, (_, plan) in planned.items():
             print(f"    {how}: {times[how]:.1f} us, {best / times[how]:.2f} times", end=", ")
             print(f"scratch {plan.bytes.value >> 20} MiB, {plan.config}", flush=True)
-        ratios.append((best / times.get("layout", times["plain"]), best / times["plain"]))
+        time = times.get("layout", times["plain"])
+        peers = {"cuSPARSE": times["cuSPARSE"], "best peer (recorded on an H100)": best}
+        record("event", f"{name}, {kind}", time, peers, floor(network.least_bytes(weight)))
+        ratios.append((best / time, best / times["plain"]))
     return ratios
 
 

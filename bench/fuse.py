@@ -13,6 +13,8 @@ import torch
 from command import Parser, start
 from layer import Layer, relative_error
 from libkiln import Kiln, Plan
+from results import record
+from roofline import floor
 from timing import cold_medians
 from torch.nn.functional import gelu, linear, rms_norm, silu
 
@@ -49,6 +51,10 @@ def in_float64(formula: Formula, tensors: dict[str, torch.Tensor]) -> torch.Tens
     return formula(*(tensor.double() for tensor in tensors.values()))
 
 
+def bytes_of(plan: Plan) -> int:
+    return sum(tensor.nbytes for tensor in plan.tensors.values())
+
+
 def products(kiln: Kiln, _: argparse.Namespace) -> None:
     shares = []
     for m, n, k in PRODUCTS:
@@ -56,6 +62,8 @@ def products(kiln: Kiln, _: argparse.Namespace) -> None:
         plan = checked(kiln, "gemm", in_float64(linear, tensors), **tensors)
         cublas = partial(torch.mm, tensors["a"], tensors["b"].T, out=plan.tensors["output"])
         times = cold_medians({"Kiln": plan, "cuBLAS": cublas})
+        least = floor(bytes_of(plan), 2 * m * n * k)
+        record("gemm", f"{m} x {n} x {k}", times["Kiln"], {"cuBLAS": times["cuBLAS"]}, least)
         shares.append(times["cuBLAS"] / times["Kiln"])
         print(f"  {m} x {n} x {k}: {times['Kiln']:.1f} us, {2e-6 * m * n * k / times['Kiln']:.0f} TFLOP/s", end=", ")
         print(f"cuBLAS {times['cuBLAS']:.1f} us, {plan.config}", flush=True)
@@ -76,6 +84,8 @@ def fused_product(kiln: Kiln, _: argparse.Namespace) -> None:
         peer()
     times = cold_medians({"Kiln": plan, **peers})
     print(f"  {times['Kiln']:.1f} us, {plan.config}")
+    others = {f"torch.compile, {mode}": times[mode] for mode in modes}
+    record("fuse", "gemm with bias, GELU and a skip", times["Kiln"], others, floor(bytes_of(plan), 2 * m * n * k))
     for mode in modes:
         print(f"  torch.compile, {mode}: {times[mode]:.1f} us", flush=True)
 
@@ -84,11 +94,11 @@ def expressions(kiln: Kiln, _: argparse.Namespace) -> None:
     for name, (lua, formula, rank) in EXPRESSIONS.items():
         tensors = {"x": normal(SIDE, SIDE), "y": normal(*[SIDE] * rank)}
         plan = checked(kiln, f'fuse fn="function(x, y) return {lua} end"', in_float64(formula, tensors), **tensors)
-        moved = sum(tensor.nbytes for tensor in plan.tensors.values())
-        source, target = torch.empty(2, moved // 2, dtype=torch.uint8)
+        source, target = torch.empty(2, bytes_of(plan) // 2, dtype=torch.uint8)
         compiled = partial(torch.compile(formula), *tensors.values())
         compiled()
         times = cold_medians({"Kiln": plan, "copy": partial(target.copy_, source), "compiled": compiled})
+        record("fuse", name, times["Kiln"], {"torch.compile": times["compiled"]}, times["copy"])
         print(f"  {name}: {times['Kiln']:.1f} us, {times['copy'] / times['Kiln']:.1%} of a copy's rate", end=", ")
         print(f"torch.compile {times['compiled']:.1f} us, {plan.config}", flush=True)
 

@@ -10,6 +10,8 @@ from command import Parser, start
 from delta_rule import gdn2
 from layer import relative_error
 from libkiln import Kiln, Plan
+from results import record
+from roofline import floor
 from timing import Work, cold_medians
 
 WIDTH = 128
@@ -95,6 +97,12 @@ def train(kiln: Kiln, name: str, with_fla: bool) -> list[tuple[float, float]]:
         print("  FLA as recorded {} / {} us in {} MiB".format(*FLA[name]))
     if with_fla:
         print(f"  FLA in this run {times['fla_forward']:.0f} / {times['fla_both']:.0f} us", flush=True)
+    moved = 0
+    for i, (way, plan) in enumerate({"forward": case.forward, "both": case.backward}.items()):
+        moved += sum(tensor.nbytes for tensor in plan.tensors.values())
+        others = {"FLA": times[f"fla_{way}"]} if with_fla else {}
+        others |= {"FLA (recorded on an H100)": FLA[name][i]} if name in FLA else {}
+        record("gdn2", f"{name} {way}", times[way], others, floor(moved))
     peer = (times["fla_forward"], times["fla_both"]) if with_fla else FLA.get(name)
     return [(peer[0] / times["forward"], peer[1] / times["both"])] if peer else []
 
@@ -110,6 +118,7 @@ def decode(kiln: Kiln, rows: int, heads: int) -> None:
     checked({"state": pool[slots]}, {"state": final_state}, 2e-5)
     times = cold_medians({"step": step, "copy": lambda: pool[:rows].copy_(pool[rows:])})
     print(f"step {rows}x1x{heads}: {times['step']:.1f} us, a copy of its states {times['copy']:.1f}\n  {step.config}")
+    record("gdn2", f"step {rows}x1x{heads}", times["step"], {}, times["copy"])
 
 
 def main() -> None:

@@ -34,6 +34,11 @@ class Layer:
         tensors[RESULTS[name]] = torch.full_like(self.weight if name == "backward_weight" else self.input, torch.nan)
         return {**tensors, "neighbor": self.neighbor, **({"schedule": self.schedule} if scheduled else {})}
 
+    def least_work(self) -> tuple[int, int]:
+        """The bytes and the FLOPs of any pass."""
+        pairs, channels = int((self.neighbor >= 0).sum()), self.input.shape[1]
+        return 2 * self.input.nbytes + self.weight.nbytes + self.neighbor.nbytes, 2 * pairs * channels**2
+
     def exact(self, name: str) -> torch.Tensor:
         result = torch.zeros_like(self.weight if name == "backward_weight" else self.input, dtype=torch.float64)
         for tap in range(TAPS):
