@@ -96,7 +96,7 @@ if(KILN_PYTHON)
 
   function(kiln_python_test name)
     foreach(device ${ARGN})
-      kiln_test(package.${name}.${device} ${CMAKE_COMMAND} -E env PYTHONPATH=tests:bench
+      kiln_test(package.${name}.${device} ${CMAKE_COMMAND} -E env PYTHONPATH=bench:tests
                 ${Python_EXECUTABLE} tests/python/${name}_test.py ${device})
       set_tests_properties(package.${name}.${device} PROPERTIES FIXTURES_REQUIRED installed)
     endforeach()

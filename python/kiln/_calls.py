@@ -1,6 +1,8 @@
 """Any op by its problem string, on the tensors of any framework."""
 
-from typing import Literal, NamedTuple, Protocol
+from dataclasses import dataclass
+from numbers import Real
+from typing import Literal, Protocol
 
 from kiln import _native
 from kiln._contexts import HOST, cleared, contexts
@@ -22,7 +24,8 @@ class Shaped(Protocol):
     def shape(self) -> tuple[int, ...]: ...
 
 
-class Operand(NamedTuple):
+@dataclass(frozen=True)
+class Operand:
     """A tensor that a call takes. `dynamic` has a name for each extent that a plan leaves free, and else None."""
 
     dtype: str
@@ -31,7 +34,7 @@ class Operand(NamedTuple):
     dynamic: tuple[str | None, ...] = ()
 
 
-def run(problem: str, stream: int | None = None, /, **arguments: object) -> None:
+def run(problem: str, /, *, stream: int | None = None, **arguments: object) -> None:
     """Runs an op on DLPack tensors, outputs included, and on ints and floats. None stands for an absent one.
 
     With no `stream`, a call that has a PyTorch tensor takes PyTorch's current stream and allocator, and any other
@@ -52,7 +55,7 @@ def pair(name: str, tensor: Shaped) -> tuple[int, tuple[int, ...]]:
 def describe(problem: str, /, **inputs: Shaped | float | None) -> dict[str, Operand]:
     """The tensors of a call with these inputs: the required ones, and those in `with=`. Needs no GPU."""
     given: dict[str, object] = {
-        name: value if value is None or isinstance(value, int | float) else pair(name, value)
+        name: value if value is None or isinstance(value, int | float | Real) else pair(name, value)
         for name, value in inputs.items()
     }
     return {

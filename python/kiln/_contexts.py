@@ -4,7 +4,7 @@ import logging
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Literal
 
 from kiln import _native
 from kiln._errors import InputError
@@ -84,7 +84,8 @@ def configure(
     contexts[HOST, False] = first
 
 
-class Stats(NamedTuple):
+@dataclass(frozen=True)
+class Stats:
     compiled: int
     timed: int
 

@@ -5,6 +5,7 @@ goes through an `autograd.Function`, which is slower to call, and which `torch.c
 """
 
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any, NoReturn, ParamSpec, TypeVar, cast
 
 import torch
@@ -16,12 +17,18 @@ R = TypeVar("R")
 Context = Any  # autograd's, which takes any attribute
 Gradients = tuple[Tensor | None, ...]
 
+in_function = ContextVar("in_function", default=False)  # an `autograd.Function` is taking care of tangents
+
 
 def transformable(op: Callable[P, R], **methods: Callable[..., object]) -> Callable[P, R]:
     """By default it has no derivatives, as the op of a gradient has none."""
 
     def forward(*args: P.args, **keywords: P.kwargs) -> object:
-        results = op(*args, **keywords)
+        earlier = in_function.set(True)
+        try:
+            results = op(*args, **keywords)
+        finally:
+            in_function.reset(earlier)
         return tuple(results) if isinstance(results, list) else results
 
     def refusal(kind: str) -> Callable[..., NoReturn]:
@@ -62,7 +69,7 @@ def differentiable(
     return transformable(op, setup_context=setup_context, backward=backward, **{"jvp": tangent} if tangent else {})
 
 
-def refuse_tangents(op: str, *tensors: Tensor) -> None:
-    """For an op that takes a list or mutates, and so cannot be `transformable`."""
-    if forward_ad._current_level >= 0 and any(forward_ad.unpack_dual(x).tangent is not None for x in tensors):
-        raise NotImplementedError(f"{op} has no forward-mode derivative")
+def refuse_forward_mode(op: str) -> None:
+    """From within an op, which cannot see whether it has tangents."""
+    if forward_ad._current_level >= 0 and not in_function.get():
+        raise NotImplementedError(f"{op} has no forward-mode derivative here")

@@ -15,7 +15,7 @@ Triple = tuple[int, int, int]
 
 
 def triple(name: str, size: Size) -> Triple:
-    if isinstance(size, int):
+    if not isinstance(size, Sequence):
         return size, size, size
     if len(size) != 3:
         raise InputError(f"{name} is {size}; expected one number or three")
@@ -26,12 +26,18 @@ def text(size: Sequence[int]) -> str:
     return "x".join(map(str, size))
 
 
+def lasting(like: Tensor, *shape: int, dtype: torch.dtype = torch.int32) -> Tensor:
+    """A map that an evaluation made may serve for training later."""
+    with torch.inference_mode(False):
+        return torch.empty(shape, dtype=dtype, device=like.device)
+
+
 @custom_op("conv_neighbors")
 def _neighbors(
     coords: Tensor, out_coords: Tensor | None, kernel: Sequence[int], stride: Sequence[int], dilation: Sequence[int]
 ) -> Tensor:
     rows = (coords if out_coords is None else out_coords).shape[:1]
-    neighbor = coords.new_empty(*rows, max(prod(kernel), 0), dtype=torch.int32)
+    neighbor = lasting(coords, *rows, max(prod(kernel), 0))
     problem = f"conv.neighbors kernel={text(kernel)} stride={text(stride)} dilation={text(dilation)}"
     launch(problem, {"coords": coords, "out_coords": out_coords}, {"neighbor": neighbor})
     return neighbor
@@ -46,7 +52,7 @@ def _downsample(coords: Tensor, stride: Sequence[int]) -> tuple[Tensor, Tensor]:
 
 @custom_op("conv_transpose_map")
 def _transpose(neighbor: Tensor, inputs: int) -> Tensor:
-    transposed = neighbor.new_empty(inputs, neighbor.shape[1])
+    transposed = lasting(neighbor, inputs, neighbor.shape[1])
     launch("conv.transpose_map", {"neighbor": neighbor}, {"transposed": transposed})
     return transposed
 
@@ -55,7 +61,7 @@ def _transpose(neighbor: Tensor, inputs: int) -> Tensor:
 def _schedule(neighbor: Tensor) -> Tensor:
     rows, taps = neighbor.shape
     granule = 256 + 769 * taps + 4 * ((taps + 31) // 32)  # as in `kiln ops conv.schedule`, for rows that are symbolic
-    schedule = neighbor.new_empty(4 * ((rows + 255) // 256 * granule + taps + 64), dtype=torch.uint8)
+    schedule = lasting(neighbor, 4 * ((rows + 255) // 256 * granule + taps + 64), dtype=torch.uint8)
     launch("conv.schedule", {"neighbor": neighbor}, {"schedule": schedule})
     return schedule
 
@@ -80,6 +86,9 @@ class Table(NamedTuple):
 
 def transposed_table(neighbor: Tensor, inputs: int) -> Table:
     transposed = _transpose(neighbor, inputs)
+    torch._assert_async(
+        (transposed >= 0).sum() == (neighbor >= 0).sum(), "two rows of a map have one input under one tap"
+    )
     return Table(transposed, _schedule(transposed))
 
 
@@ -89,7 +98,7 @@ class Map:
     `inputs` is the number of rows that it reads. A `submanifold` one is its own transpose, with the taps reversed.
     """
 
-    def __init__(self, neighbor: Tensor, inputs: int, submanifold: bool = False) -> None:
+    def __init__(self, neighbor: Tensor, inputs: int, *, submanifold: bool = False) -> None:
         if neighbor.dim() != 2:
             raise InputError(f"neighbor has rank {neighbor.dim()}; expected [M,V]")
         self.neighbor, self.inputs, self.submanifold = neighbor, inputs, submanifold
@@ -118,7 +127,7 @@ class Voxels:
     and a frame can be captured in a graph.
     """
 
-    def __init__(self, coords: Tensor, padded: bool = False) -> None:
+    def __init__(self, coords: Tensor, *, padded: bool = False) -> None:
         self.coords, self.padded = coords, padded
         self._coarser: dict[Triple, Voxels] = {}
         self._maps: dict[tuple[Triple, Triple | None, Triple], Map] = {}
@@ -127,19 +136,24 @@ class Voxels:
         stride = triple("stride", stride)
         if stride not in self._coarser:
             coords, count = downsample(self.coords, stride)
-            self._coarser[stride] = Voxels(coords if self.padded else coords.narrow(0, 0, int(count)), self.padded)
+            self._coarser[stride] = Voxels(
+                coords if self.padded else coords.narrow(0, 0, int(count)), padded=self.padded
+            )
         return self._coarser[stride]
 
-    def submanifold_map(self, kernel_size: Size = 3, dilation: Size = 1) -> Map:
+    def submanifold_map(self, kernel_size: Size = 3, *, dilation: Size = 1) -> Map:
         """From these voxels to themselves."""
         key = kernel, _, spacing = triple("kernel_size", kernel_size), None, triple("dilation", dilation)
         if prod(kernel) % 2 == 0:
             raise InputError(f"kernel_size is {kernel}; a submanifold convolution needs odd ones")
         if key not in self._maps:
-            self._maps[key] = Map(neighbors(self.coords, None, kernel, 1, spacing), self.coords.shape[0], True)
+            neighbor = neighbors(self.coords, None, kernel, 1, spacing)
+            own, rows = neighbor[:, neighbor.shape[1] // 2], neighbor.shape[0]
+            torch._assert_async(((own < 0) | (own == torch.arange(rows, device=own.device))).all(), "a voxel repeats")
+            self._maps[key] = Map(neighbor, rows, submanifold=True)
         return self._maps[key]
 
-    def strided_map(self, kernel_size: Size = 2, stride: Size = 2, dilation: Size = 1) -> Map:
+    def strided_map(self, kernel_size: Size = 2, stride: Size = 2, *, dilation: Size = 1) -> Map:
         """From these voxels to `coarser(stride)`."""
         key = triple("kernel_size", kernel_size), triple("stride", stride), triple("dilation", dilation)
         if key not in self._maps:

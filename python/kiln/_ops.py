@@ -7,7 +7,9 @@ import torch
 from torch import Tensor
 from torch._subclasses import FakeTensor
 
-from kiln._calls import run
+from kiln._contexts import cleared, contexts
+from kiln._derivatives import refuse_forward_mode
+from kiln._native import run
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -47,8 +49,10 @@ def launch(
     """`strided` names the inputs whose outer strides are free."""
     if any(tensor is not None and is_traced(tensor) for tensor in outputs.values()):
         return
+    if any(isinstance(x, Tensor) and x.is_floating_point() for x in inputs.values()):
+        refuse_forward_mode(problem.partition(" ")[0])
     ready = {name: readable(x, name in strided) if isinstance(x, Tensor) else x for name, x in inputs.items()}
-    run(problem, **ready, **outputs)
+    run(contexts, cleared, problem, None, {**ready, **outputs})
 
 
 def precision() -> str:

@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import lru_cache
 
 import torch
@@ -46,7 +47,7 @@ def pin_derived(description: Description) -> Description:
     shown = {label for operand in description.values() if operand.role == "in" for label in operand.dynamic}
     if all(label in shown for operand in description.values() for label in operand.dynamic if label):
         return description
-    return {name: operand._replace(dynamic=(None,) * len(operand.shape)) for name, operand in description.items()}
+    return {name: replace(operand, dynamic=(None,) * len(operand.shape)) for name, operand in description.items()}
 
 
 def find(problem: str, inputs: Mapping[str, Tensor | float]) -> Description:

@@ -91,7 +91,9 @@ def _backward(ctx: Context, grad_output: Tensor) -> Gradients:
 _convolve = differentiable(_forward, _save, _backward)
 
 
-def convolve(input: Tensor, weight: Tensor, map: Map, bias: Tensor | None = None, transposed: bool = False) -> Tensor:
+def convolve(
+    input: Tensor, weight: Tensor, map: Map, bias: Tensor | None = None, *, transposed: bool = False
+) -> Tensor:
     """`input` [N,Ci] and `weight` [Co,V,Ci] give [M,Co]. `transposed` goes from the map's outputs to its inputs."""
     neighbor, schedule = map._table_for(input, transposed)
     submanifold = map.submanifold and not transposed
@@ -120,9 +122,9 @@ class _Conv3d(nn.Module):
         out_channels: int,
         kernel_size: Size = 2,
         stride: Size = 2,
+        *,
         dilation: Size = 1,
         bias: bool = True,
-        *,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
@@ -152,16 +154,18 @@ class SubmanifoldConv3d(_Conv3d):
         in_channels: int,
         out_channels: int,
         kernel_size: Size = 3,
+        *,
         dilation: Size = 1,
         bias: bool = True,
-        *,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        super().__init__(in_channels, out_channels, kernel_size, 1, dilation, bias, device=device, dtype=dtype)
+        super().__init__(
+            in_channels, out_channels, kernel_size, 1, dilation=dilation, bias=bias, device=device, dtype=dtype
+        )
 
     def forward(self, x: SparseTensor) -> SparseTensor:
-        map = x.voxels.submanifold_map(self.kernel_size, self.dilation)
+        map = x.voxels.submanifold_map(self.kernel_size, dilation=self.dilation)
         return x.with_features(convolve(x.features, self.weight, map, self.bias))
 
 
@@ -169,7 +173,7 @@ class StridedConv3d(_Conv3d):
     """Has an output at each `floor(xyz / stride)` of its inputs."""
 
     def forward(self, x: SparseTensor) -> SparseTensor:
-        map = x.voxels.strided_map(self.kernel_size, self.stride, self.dilation)
+        map = x.voxels.strided_map(self.kernel_size, self.stride, dilation=self.dilation)
         features = convolve(x.features, self.weight, map, self.bias)
         return SparseTensor(features, x.voxels.coarser(self.stride), (*x.finer, x.voxels))
 
@@ -180,6 +184,6 @@ class TransposedConv3d(_Conv3d):
     def forward(self, x: SparseTensor) -> SparseTensor:
         if not x.finer or x.finer[-1].coarser(self.stride) is not x.voxels:
             raise InputError(f"a transposed convolution of stride {self.stride} must undo a strided one of that stride")
-        map = x.finer[-1].strided_map(self.kernel_size, self.stride, self.dilation)
+        map = x.finer[-1].strided_map(self.kernel_size, self.stride, dilation=self.dilation)
         features = convolve(x.features, self.weight, map, self.bias, transposed=True)
         return SparseTensor(features, x.finer[-1], x.finer[:-1])

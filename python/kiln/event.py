@@ -1,7 +1,7 @@
 """Event-driven synapses. Neuron i has the targets `indices[i]`, with a `weight` for each or one for all."""
 
 from collections.abc import Iterable
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 import torch
@@ -154,14 +154,15 @@ def connect(
     """A random int32 table with `floor(n_post * prob)` targets for each neuron, the same on every device."""
     problem = f"event.connect n_pre={n_pre} n_post={n_post} prob={prob} distinct={bool(distinct)}"
     indices = torch.empty(describe(problem)["indices"].shape, dtype=torch.int32, device=device)
-    launch(problem, {"seed": seed}, {"indices": indices})
+    launch(problem, {"seed": (int(seed) + 2**63) % 2**64 - 2**63}, {"indices": indices})
     return indices
 
 
 class FixedProbability(nn.Module):
     """Synapses from each of `n_pre` neurons to a random share `prob` of `n_post`.
 
-    They all start at `weight`, and if `shared` they are one parameter. The table is part of the state.
+    They all start at `weight`, and if `shared` they are one parameter. The table is part of the state. If `prepared`,
+    it gets a layout, and must then change only by `load_state_dict` or `reset_parameters`.
     """
 
     indices: Tensor
@@ -179,15 +180,29 @@ class FixedProbability(nn.Module):
         rate: float = 0.01,
         seed: int = 0,
         distinct: bool = False,
+        prepared: bool = False,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
         self.n_post, self.binary, self.rate = n_post, binary, rate
-        self.register_buffer("indices", connect(n_pre, n_post, prob, seed=seed, distinct=distinct, device=device))
-        self.register_buffer("layout", prepare(self.indices, n_post) if shared else None, persistent=False)
+        self._connect = partial(connect, n_pre, n_post, prob, seed=seed, distinct=distinct)
+        self._first_weight = float(weight)
+        self.register_buffer("indices", self._connect(device=device))
+        self.register_buffer("layout", prepare(self.indices, n_post) if prepared else None, persistent=False)
         shape = (1,) if shared else self.indices.shape
-        self.weight = nn.Parameter(torch.full(shape, float(weight), device=device, dtype=dtype))
+        self.weight = nn.Parameter(torch.full(shape, self._first_weight, device=device, dtype=dtype))
+
+    def reset_parameters(self) -> None:
+        nn.init.constant_(self.weight, self._first_weight)
+        self.indices.copy_(self._connect(device=self.indices.device))
+        self._renew_layout()
+
+    def _renew_layout(self) -> None:
+        """In place where it can, since a captured graph may hold it."""
+        if self.layout is not None:
+            fresh = prepare(self.indices, self.n_post)
+            self.layout = self.layout.copy_(fresh) if self.layout.device == fresh.device else fresh
 
     def forward(self, spikes: Tensor) -> Tensor:
         return scatter(
@@ -199,5 +214,4 @@ class FixedProbability(nn.Module):
 
     def _load_from_state_dict(self, *args: Any) -> None:  # noqa: ANN401
         super()._load_from_state_dict(*args)
-        if self.layout is not None:
-            self.layout = prepare(self.indices, self.n_post)
+        self._renew_layout()

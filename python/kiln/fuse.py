@@ -4,11 +4,11 @@ Each keyword argument is the tensor or number that an expression knows by that n
 """
 
 from collections.abc import Mapping, Sequence
+from numbers import Integral
 from typing import Literal
 
 from torch import Tensor
 
-from kiln._derivatives import refuse_tangents
 from kiln._errors import InputError
 from kiln._maps import Map
 from kiln._ops import autocast, custom_op, launch, precision
@@ -51,13 +51,12 @@ def _call(problem: str, arguments: Mapping[str, Tensor | float | None], **own: T
             raise InputError(f"an expression cannot have a parameter {name}, since that name is the op's own")
         if isinstance(value, Tensor):
             tensors[name] = value
-        elif isinstance(value, int):
-            integers[name] = value
+        elif isinstance(value, (int, Integral)):
+            integers[name] = int(value)
         elif value is not None:
             reals[name] = value
     if not tensors:
         raise InputError("an expression needs a tensor, to tell its device")
-    refuse_tangents("a fused expression", *tensors.values())
     names = " ".join([*tensors, *reals, *integers])
     outputs = _fused(problem, names, list(tensors.values()), list(reals.values()), list(integers.values()))
     return outputs[0] if len(outputs) == 1 else tuple(outputs)
@@ -87,10 +86,11 @@ def convolve(
     input: Tensor,
     weight: Tensor,
     map: Map,
+    /,
     bias: Tensor | None = None,
-    transposed: bool = False,
     *,
     epilogue: str,
+    transposed: bool = False,
     **arguments: Tensor | float,
 ) -> Results:
     """`epilogue` of what `kiln.conv.convolve` gives."""

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kiln._derivatives import Context, Gradients, differentiable, refuse_tangents, transformable
+from kiln._derivatives import Context, Gradients, differentiable, transformable
 from kiln._errors import InputError
 from kiln._ops import autocast, custom_op, launch, packed_like
 
@@ -158,9 +158,11 @@ def step(
     w: Tensor,
     state: Tensor,
     slots: Tensor | None = None,
+    *,
     scale: float | None = None,
     use_qk_l2norm_in_kernel: bool = False,
 ) -> Tensor:
     """Decodes a token or a few, and updates `state[slots]` in place. It has no derivatives."""
-    refuse_tangents("gdn2.step", q, k, v, g, b, w, state)
+    if torch.is_grad_enabled() and any(x.requires_grad for x in (q, k, v, g, b, w, state)):
+        raise InputError("gdn2.step has no gradient: call it under torch.no_grad(), or use chunk_gdn2")
     return _step(*_in_dtypes(q, k, v, g, b, w), state, _narrow(slots), scale, use_qk_l2norm_in_kernel)

@@ -33,7 +33,12 @@ static const struct dl_framework *framework_of(PyObject *tensor) {
     return found;
 }
 
-static bool is_number(PyObject *value) { return PyLong_Check(value) || PyFloat_Check(value); }
+/* NumPy's scalars are numbers too. */
+static bool is_number(PyObject *value) {
+    if (PyLong_Check(value) || PyFloat_Check(value)) return true;
+    return PyNumber_Check(value) && !framework_of(value) &&
+           !PyObject_HasAttrString(value, "__dlpack__");
+}
 
 static bool has_protocol(PyObject *name, PyObject *value) {
     if (PyObject_HasAttrString(value, "__dlpack__")) return true;
@@ -113,7 +118,7 @@ static bool read_tensor(PyObject *name, PyObject *value, kiln_context *context,
 /* ---- The rest -------------------------------------------------------------------------------- */
 
 static bool read_scalar(PyObject *value, struct arguments *arguments, size_t i) {
-    bool real = PyFloat_Check(value);
+    bool real = !PyIndex_Check(value);
     if (real)
         arguments->scalars[i].real = PyFloat_AsDouble(value);
     else

@@ -6,14 +6,23 @@
 
 #define CONTEXT "kiln_context"
 
+/* Signal handlers run inside the log callback. What they raise waits here until the call ends. */
+static _Thread_local struct { PyObject *type, *value, *traceback; } raised;
+
 static void forward_log(void *callback, kiln_log_level level, const char *message) {
-    if (level == KILN_LOG_PROGRESS) return;
+    if (level == KILN_LOG_PROGRESS || raised.type) return;
     PyGILState_STATE state = PyGILState_Ensure();
-    PyObject *done =
-        PyObject_CallFunction(callback, "iN", (int)level, PyUnicode_FromFormat("%s", message));
-    if (!done) PyErr_WriteUnraisable(callback);
-    Py_XDECREF(done);
+    Py_XDECREF(
+        PyObject_CallFunction(callback, "iN", (int)level, PyUnicode_FromFormat("%s", message)));
+    PyErr_Fetch(&raised.type, &raised.value, &raised.traceback);
     PyGILState_Release(state);
+}
+
+static bool was_interrupted(void) {
+    if (!raised.type) return false;
+    PyErr_Restore(raised.type, raised.value, raised.traceback);
+    raised.type = NULL;
+    return true;
 }
 
 /* A context is never destroyed, since a captured graph may hold its kernels. */
@@ -119,10 +128,10 @@ static PyObject *run(PyObject *module, PyObject *given) {
                 writes_no_read_only(context, problem, cleared, &args);
     if (done) {
         loans_from(place.framework, place.device);
-        PyThreadState *thread = PyEval_SaveThread();
+        PyThreadState *thread = PyEval_SaveThread(); /* Kiln may wait for a thread that logs */
         kiln_status status = kiln_run(context, problem, args.items, args.count, place.stream);
         PyEval_RestoreThread(thread);
-        done = succeeded(status, NULL);
+        done = !was_interrupted() && succeeded(status, NULL);
     }
     arguments_drop(&args);
     return done ? Py_NewRef(Py_None) : NULL;

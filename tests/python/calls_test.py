@@ -4,6 +4,7 @@ import subprocess
 import sys
 import threading
 import unittest
+from unittest import mock
 
 import numpy as np
 import torch
@@ -37,6 +38,12 @@ class Running(Case):
             x, y, output = arrays()
             kiln.run(AXPY, x=wrap(x), y=y, a=3, output=wrap(output), absent=None)
             np.testing.assert_allclose(output, 3 * x + y, rtol=1e-5, atol=1e-6)
+
+    def test_numpy_scalars_and_a_stream(self):
+        x, y, output = arrays()
+        for a in np.float32(0.5), np.int64(3):
+            kiln.run(AXPY, stream=0, x=x, y=y, a=a, output=output)
+            np.testing.assert_allclose(output, a * x + y, rtol=1e-5, atol=1e-6)
 
     def test_tensors_are_let_go(self):
         x, y, output = arrays()
@@ -157,10 +164,10 @@ class Options(Case):
         self.assertRaises(kiln.NotTunedError, kiln.run, "fuse", x=x, output=output)
         configure(host="sim", mode="tune", tune_seconds=0.01, database=database)
         kiln.run("fuse", x=torch.from_numpy(x), output=output)
-        self.assertGreater(min(kiln.stats()), 0)
+        self.assertGreater(min(kiln.stats().compiled, kiln.stats().timed), 0)
         configure(host="sim", mode="frozen", database="", shipped=database)
         kiln.run("fuse", x=x, output=output)
-        self.assertEqual(kiln.stats(), (0, 0))
+        self.assertEqual(kiln.stats(), kiln.Stats(0, 0))
 
     def test_warnings_are_logged(self):
         x, _, output = arrays()
@@ -168,6 +175,13 @@ class Options(Case):
         with self.assertLogs("kiln", "WARNING") as logs:
             kiln.run("fuse", x=x, output=output)
         self.assertIn("going on without it", logs.output[0])
+
+    def test_an_interrupt_while_logging_is_not_lost(self):
+        x, _, output = arrays()
+        configure(database=__file__)
+        with mock.patch("logging.Logger.log", side_effect=KeyboardInterrupt):
+            self.assertRaises(KeyboardInterrupt, kiln.run, "fuse", x=x, output=output)
+        kiln.run("fuse", x=x, output=output)
 
     def test_pytorch_is_imported_only_on_need(self):
         program = "import sys, kiln; assert 'torch' not in sys.modules; kiln.conv.Voxels"

@@ -51,7 +51,7 @@ class Functions(Case):
             for precision in "high", "highest":
                 torch.set_float32_matmul_precision(precision)
                 clifford.linear(x, weight, signature=PLANE)
-        self.assertEqual([call.args[0].split()[-1] for call in run.call_args_list], ["tf32=true", "tf32=false"])
+        self.assertEqual([call.args[2].split()[-1] for call in run.call_args_list], ["tf32=true", "tf32=false"])
 
 
 @not_simulated

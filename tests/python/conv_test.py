@@ -2,9 +2,11 @@
 
 import subprocess
 import sys
+import unittest
 from functools import partial
 from unittest import mock
 
+import numpy as np
 import torch
 from support import DEVICE, FOLDER, GPU, ROOT, Case, configure, main, needs_gpu, noise, not_simulated
 from torch.nn.functional import conv3d, conv_transpose3d
@@ -43,13 +45,13 @@ class Net(torch.nn.Module):
         )
 
     def forward(self, features, coords, padded=False):
-        return self.layers(conv.SparseTensor(features, conv.Voxels(coords, padded))).features
+        return self.layers(conv.SparseTensor(features, conv.Voxels(coords, padded=padded))).features
 
 
 class Convolution(Case):
     def test_submanifold(self):
         coords = scene()
-        map = conv.Voxels(coords).submanifold_map(3, dilation=2)
+        map = conv.Voxels(coords).submanifold_map(np.int64(3), dilation=2)
         self.assert_matches(
             lambda x, w, b: conv.convolve(x[:, 1:5], w, map, b),
             lambda x, w, b: sampled(conv3d(dense(coords, x[:, 1:5]), cube(w, 3), b, padding=2, dilation=2), coords),
@@ -79,6 +81,14 @@ class Convolution(Case):
         traced = torch.fx.experimental.proxy_tensor.make_fx(lambda x: conv.convolve(x, weight, map))(x.detach())
         self.assert_close(*(torch.autograd.grad(y.sum(), x)[0] for y in (traced(x), conv.convolve(x, weight, map))))
 
+    @unittest.skipIf(GPU, "an assertion there ends the process")
+    def test_repeats_are_caught_without_validation(self):
+        self.addCleanup(configure)
+        configure(validate=False)
+        self.assertRaisesRegex(RuntimeError, "a voxel repeats", conv.Voxels(scene()[[0, 1, 0]]).submanifold_map)
+        map = conv.Map(torch.tensor([[0, 1], [0, 2]]).int(), 3)
+        self.assertRaisesRegex(RuntimeError, "one input under one tap", conv.convolve, noise(3, 4), noise(4, 2, 4), map)
+
     def test_schedules_have_kilns_size(self):
         for rows, taps in (0, 27), (256, 32), (257, 33):
             self.assertEqual(conv.Map(torch.full((rows, taps), -1).int(), 0).neighbor.shape, (rows, taps))
@@ -98,6 +108,14 @@ class Modules(Case):
         grads = [torch.autograd.grad(y.square().sum(), [x, *net.parameters()]) for y in results]
         for got, wanted in results, *zip(*grads, strict=True):
             self.assert_close(got, wanted)
+
+    def test_maps_from_an_evaluation_serve_for_training(self):
+        layers, x = Net().layers, conv.SparseTensor(noise(90, 4), conv.Voxels(scene()))
+        with torch.inference_mode():
+            evaluated = layers(x).features
+        trained = layers(x).features
+        trained.sum().backward()
+        self.assert_close(trained, evaluated)
 
     def test_no_voxels(self):
         net = Net()

@@ -70,7 +70,8 @@ class Functions(Case):
 
 class Modules(Case):
     def test_a_loaded_table_gets_its_own_layout(self):
-        first, second = (event.FixedProbability(PRE, 200, 0.25, 0.5, seed=seed, distinct=True) for seed in (1, 2))
+        make = partial(event.FixedProbability, PRE, 200, 0.25, 0.5, distinct=True, prepared=True)
+        first, second = make(seed=1), make(seed=2**63 + 5)
         self.assertEqual(first.indices.shape, (PRE, 50))
         self.assertFalse(torch.equal(first.layout, second.layout))
         second.load_state_dict(first.state_dict())
@@ -81,6 +82,24 @@ class Modules(Case):
     def test_compiled(self):
         synapses = event.FixedProbability(PRE, 200, 0.25)
         self.assert_compiles_once(synapses, lambda n: (spikes_of(n, PRE),), parameters=[synapses.weight])
+
+    @not_simulated
+    def test_it_can_be_made_without_memory_first(self):
+        make = partial(event.FixedProbability, PRE, 200, 0.25, 0.5, seed=3, prepared=True)
+        wanted, spikes = make(), spikes_of(PRE)
+        reset, loaded = make(device="meta").to_empty(device=spikes.device), make(device="meta")
+        reset.reset_parameters()
+        loaded.load_state_dict(wanted.state_dict(), assign=True)
+        for synapses in reset, loaded:
+            self.assert_close(synapses(spikes), wanted(spikes))
+
+    @not_simulated
+    def test_an_exported_program_refuses_tangents(self):
+        spikes = spikes_of(PRE).detach()
+        for learns in True, False:
+            synapses = event.FixedProbability(PRE, 200, 0.25).requires_grad_(learns)
+            program = torch.export.export(synapses, (spikes,)).module()
+            self.assertRaisesRegex(NotImplementedError, "forward-mode", torch.func.jvp, program, (spikes,), (spikes,))
 
     @not_simulated
     def test_autocast_leaves_the_weights_dtype(self):

@@ -2,6 +2,7 @@
 
 from unittest import mock
 
+import numpy as np
 import torch
 from support import Case, main, needs_gpu, noise, not_simulated, scrambled
 from torch.nn.functional import gelu, rms_norm
@@ -26,7 +27,7 @@ class Expressions(Case):
             return dynamic_slice(x, { 0, at }, { false, 3 }), cast(x, "f16")
         end"""
         x = torch.randn(7, 8)
-        window, halves = fuse.apply(fn, x=x, at=2)
+        window, halves = fuse.apply(fn, x=x, at=np.int64(2))
         self.assertTrue(torch.equal(window, x[:, 2:5]) and torch.equal(halves, x.half()))
 
     def test_gemm(self):
@@ -62,6 +63,12 @@ class Shapes(Case):
             lambda n: (torch.randn(n, 16), torch.randn(8, 16), torch.randn(n, 8)),
         )
 
+    def test_numbers_that_vary_compile_once(self):
+        def function(x, a, n):
+            return fuse.apply("function(x, a, n) return a * x + n end", x=x, a=a, n=n)
+
+        self.assert_compiles_once(function, lambda n: (torch.randn(n, 16), torch.tensor(n / 7), 3 * n))
+
     def test_results_that_depend_on_the_batch_in_other_ways(self):
         for lua, formula in (
             ("slice(x, { 0, 0 }, { 4, false })", lambda x: x[:4]),
@@ -85,6 +92,12 @@ class Shapes(Case):
         x, w = noise(7, 16), noise(16)
         self.assertRaisesRegex(RuntimeError, "no autograd formula", norm(x, w).sum().backward)
         self.assertRaisesRegex(NotImplementedError, "forward-mode", torch.func.jvp, norm, (x, w), (x, w))
+        x, w = x.detach(), w.detach()
+
+        def inner(x):
+            return torch.func.grad(lambda y: ((norm(x, w) + x) * y).sum())(x)
+
+        self.assertRaisesRegex(NotImplementedError, "forward-mode", torch.func.jvp, inner, (x,), (x,))
 
 
 main()

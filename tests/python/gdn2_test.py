@@ -102,6 +102,10 @@ class Decoding(Case):
         configure(validate=False)
         self.assert_replays(lambda q: step(q, *self.inputs[1:], torch.ones(2, H, K, V)), self.inputs[0])
 
+    def test_a_gradient_through_the_state_is_refused(self):
+        with self.refuses("no gradient"):
+            step(*self.inputs, 2 * noise(2, H, K, V))
+
     def test_a_state_is_never_copied(self):
         with self.refuses("state: .*the last must be 1"):
             step(*self.inputs, torch.zeros(2, H, V, K).mT)

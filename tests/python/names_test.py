@@ -14,7 +14,6 @@ def facts(name, thing):
         for member, value in inspect.getmembers(thing, inspect.isfunction):
             if value.__module__.startswith("kiln") and (member == "__init__" or not member.startswith("_")):
                 yield from facts(f"{name}.{member}", value)
-        yield from (f"{name}.{field} at {i}" for i, field in enumerate(getattr(thing, "_fields", ())))
     elif inspect.isfunction(thing):
         for i, given in enumerate(inspect.signature(thing).parameters.values()):
             place = f" at {i}" if given.kind <= given.POSITIONAL_OR_KEYWORD else ""

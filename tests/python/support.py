@@ -1,6 +1,6 @@
 """What the tests of the installed Python package share.
 
-The first argument is the device. PYTHONPATH has tests/, and bench/ for its formulas in plain PyTorch.
+The first argument is the device. PYTHONPATH has bench/, for its formulas in plain PyTorch, and then tests/.
 """
 
 import sys
