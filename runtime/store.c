@@ -30,8 +30,8 @@ struct store {
 
 /* The database that was installed with Kiln, found from the library or from the command. */
 static bool find_pretuned(char path[PATH_MAX]) {
-    return kiln_beside(KILN_LIBRARY_TO_DATA "/pretuned.db", path) ||
-           kiln_beside(KILN_COMMAND_TO_DATA "/pretuned.db", path);
+    if (kiln_beside(KILN_LIBRARY_TO_DATA "/pretuned.db", path)) return true;
+    return kiln_beside(KILN_COMMAND_TO_DATA "/pretuned.db", path);
 }
 
 kiln_status kiln_store_create(kiln_context *context, struct store **store) {

@@ -7,7 +7,6 @@ from functools import lru_cache
 
 import torch
 from torch import Tensor
-from torch.fx.experimental.symbolic_shapes import has_hint
 
 from kiln._calls import Operand, describe
 from kiln._contexts import Options, contexts
@@ -26,7 +25,8 @@ def known(options: Options, problem: str, kinds: tuple[tuple[str, object], ...])
 
 
 def example(size: int | torch.SymInt) -> int:
-    return size if isinstance(size, int) else int(size.node.hint) if has_hint(size) else UNKNOWN_SIZE
+    hint = size if isinstance(size, int) else size.node.hint
+    return UNKNOWN_SIZE if hint is None else int(hint)
 
 
 def extents(description: Description, shapes: Mapping[str, tuple[int, ...]]) -> Extents | None:

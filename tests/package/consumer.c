@@ -1,5 +1,5 @@
-/* A stranger's program, in C or C++, around the README's function. */
-#include "readme.h"
+/* A stranger's program, in C or C++. The test appends the README's function to it. */
+#include <kiln/kiln.h>
 
 #include <stdio.h>
 #include <string.h>
@@ -9,6 +9,9 @@ enum { ROWS = 4, CHANNELS = 128, TAPS = 27, HALF_OF_1 = 0x3c00, HALF_OF_128 = 0x
 static uint16_t ones[CHANNELS * TAPS * CHANNELS] __attribute__((aligned(16)));
 static uint16_t output[ROWS * CHANNELS] __attribute__((aligned(16)));
 static int32_t neighbor[ROWS * TAPS];
+
+kiln_status convolve(kiln_context *kiln, void *x, void *w, void *map, void *y, int64_t n,
+                     kiln_stream stream);
 
 int main(int argc, char **argv) {
     for (size_t i = 0; i < sizeof ones / sizeof *ones; i++) ones[i] = HALF_OF_1;

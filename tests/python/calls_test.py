@@ -45,6 +45,14 @@ class Running(Case):
             kiln.run(AXPY, stream=0, x=x, y=y, a=a, output=output)
             np.testing.assert_allclose(output, a * x + y, rtol=1e-5, atol=1e-6)
 
+    def test_a_gpus_tensor_picks_the_device_and_is_told_the_stream(self):
+        tensor = mock.Mock(__dlpack_device__=lambda: (2, 1), __dlpack__=mock.Mock())
+        for stream, told in (None, 1), (0, 1), (0x7000, 0x7000):
+            tensor.__dlpack__.return_value = arrays().__dlpack__()
+            with self.refuses("x: the DLPack tensor is on cpu:0, but the device is cuda:1"):
+                kiln.run("fuse", stream=stream, x=tensor)
+            self.assertEqual(tensor.__dlpack__.call_args.kwargs["stream"], told)
+
     def test_tensors_are_let_go(self):
         x, y, output = arrays()
         before = sys.getrefcount(x)

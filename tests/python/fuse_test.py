@@ -63,6 +63,9 @@ class Shapes(Case):
             lambda n: (torch.randn(n, 16), torch.randn(8, 16), torch.randn(n, 8)),
         )
 
+    def test_a_batch_that_depends_on_data(self):
+        self.assert_compiles_once(lambda x, w: norm(x[x[:, 0] > 0], w), lambda n: (torch.randn(n, 16), torch.randn(16)))
+
     def test_numbers_that_vary_compile_once(self):
         def function(x, a, n):
             return fuse.apply("function(x, a, n) return a * x + n end", x=x, a=a, n=n)
