@@ -69,7 +69,6 @@ def differentiable(
     return transformable(op, setup_context=setup_context, backward=backward, **{"jvp": tangent} if tangent else {})
 
 
-def refuse_forward_mode(op: str) -> None:
-    """From within an op, which cannot see whether it has tangents."""
-    if forward_ad._current_level >= 0 and not in_function.get():
-        raise NotImplementedError(f"{op} has no forward-mode derivative here")
+def may_drop_tangents() -> bool:
+    """From within an op, which cannot see whether it has any."""
+    return forward_ad._current_level >= 0 and not in_function.get()

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch._subclasses import FakeTensor
 
 from kiln._contexts import cleared, contexts
-from kiln._derivatives import refuse_forward_mode
+from kiln._derivatives import may_drop_tangents
 from kiln._native import run
 
 P = ParamSpec("P")
@@ -49,8 +49,8 @@ def launch(
     """`strided` names the inputs whose outer strides are free."""
     if any(tensor is not None and is_traced(tensor) for tensor in outputs.values()):
         return
-    if any(isinstance(x, Tensor) and x.is_floating_point() for x in inputs.values()):
-        refuse_forward_mode(problem.partition(" ")[0])
+    if may_drop_tangents() and any(isinstance(x, Tensor) and x.is_floating_point() for x in inputs.values()):
+        raise NotImplementedError(f"{problem.partition(' ')[0]} has no forward-mode derivative here")
     ready = {name: readable(x, name in strided) if isinstance(x, Tensor) else x for name, x in inputs.items()}
     run(contexts, cleared, problem, None, {**ready, **outputs})
 
@@ -64,9 +64,13 @@ def packed_like(tensor: Tensor) -> Tensor:
     return tensor.new_empty(tensor.shape)
 
 
+def under_autocast(tensor: Tensor) -> bool:
+    return not tensor.is_meta and torch.is_autocast_enabled(tensor.device.type)
+
+
 def autocast(tensor: T) -> T:
     """An operand of a matrix product, as autocast would have it."""
-    if tensor is None or tensor.is_meta or not torch.is_autocast_enabled(tensor.device.type):
+    if tensor is None or not under_autocast(tensor):
         return tensor
     eligible = tensor.is_floating_point() and tensor.dtype != torch.float64
     return tensor.to(torch.get_autocast_dtype(tensor.device.type)) if eligible else tensor

@@ -11,8 +11,10 @@ from torch import Tensor
 from kiln._calls import Operand, describe
 from kiln._contexts import Options, contexts
 from kiln._errors import InputError
+from kiln._ops import is_traced
 
 Description = Mapping[str, Operand]
+Shapes = Mapping[str, tuple[int, ...]]
 Extents = dict[str | None, int]
 
 UNKNOWN_SIZE = 1009  # stands for one that depends on data; a prime is unlikely to equal another by chance
@@ -29,7 +31,7 @@ def example(size: int | torch.SymInt) -> int:
     return UNKNOWN_SIZE if hint is None else int(hint)
 
 
-def extents(description: Description, shapes: Mapping[str, tuple[int, ...]]) -> Extents | None:
+def extents(description: Description, shapes: Shapes) -> Extents | None:
     """The inputs' dynamic extents by name, if the shapes suit the description."""
     found: Extents = {}
     for name, shape in shapes.items():
@@ -50,30 +52,37 @@ def pin_derived(description: Description) -> Description:
     return {name: replace(operand, dynamic=(None,) * len(operand.shape)) for name, operand in description.items()}
 
 
-def find(problem: str, inputs: Mapping[str, Tensor | float]) -> Description:
-    tensors = {name: x for name, x in inputs.items() if isinstance(x, Tensor)}
-    shapes = {name: tuple(map(example, x.shape)) for name, x in tensors.items()}
+def find(problem: str, inputs: Mapping[str, Tensor | float], shapes: Shapes) -> tuple[Description, Extents]:
     kinds = tuple((name, x.dtype if isinstance(x, Tensor) else None) for name, x in inputs.items())
     descriptions = known(contexts.options, problem, kinds)
     for description in tuple(descriptions):
-        if extents(description, shapes) is not None:
-            return description
-    examples = {name: Operand(str(tensors[name].dtype), shapes[name]) if name in tensors else 0 for name in inputs}
+        if (found := extents(description, shapes)) is not None:
+            return description, found
+    examples = {name: Operand(str(dtype), shapes[name]) if dtype else 0 for name, dtype in kinds}
     description = pin_derived(describe(problem, **examples))
     for name, operand in description.items():
         if operand.role == "inout":
             raise InputError(f"the expression swaps into {name}, which only kiln.run allows")
     descriptions.appendleft(description)
-    return description
+    return description, own_extents(description, shapes)
+
+
+def own_extents(description: Description, shapes: Shapes) -> Extents:
+    found = extents(description, shapes)
+    assert found is not None
+    return found
 
 
 def new_outputs(problem: str, inputs: Mapping[str, Tensor | float]) -> dict[str, Tensor]:
-    description = find(problem, inputs)
     tensors = {name: x for name, x in inputs.items() if isinstance(x, Tensor)}
-    found = extents(description, {name: x.shape for name, x in tensors.items()})  # which guards symbolic sizes
-    assert found is not None
+    shapes, first = {name: x.shape for name, x in tensors.items()}, next(iter(tensors.values()))
+    if is_traced(first):
+        description, _ = find(problem, inputs, {name: tuple(map(example, shape)) for name, shape in shapes.items()})
+        found = own_extents(description, shapes)  # which guards symbolic sizes
+    else:
+        description, found = find(problem, inputs, shapes)
     return {
-        name: next(iter(tensors.values())).new_empty(
+        name: first.new_empty(
             [found[label] if label else size for size, label in zip(operand.shape, operand.dynamic, strict=True)],
             dtype=getattr(torch, operand.dtype),
         )

@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from kiln._calls import describe
 from kiln._derivatives import Context, Gradients, differentiable, transformable
 from kiln._errors import InputError
-from kiln._ops import custom_op, launch
+from kiln._ops import custom_op, launch, under_autocast
+from kiln._shapes import new_outputs
 
 __all__ = ["FixedProbability", "connect", "gather", "prepare", "scatter"]
 
@@ -43,10 +44,10 @@ def _weight_grad(spikes: Tensor, grad_post: Tensor, indices: Tensor, shared: boo
 
 @custom_op("event_prepare")
 def _prepare(indices: Tensor, n_post: int) -> Tensor:
-    problem = f"event.prepare n_post={int(n_post)}"
-    layout = indices.new_empty(describe(problem, indices=indices)["layout"].shape, dtype=torch.uint8)
-    launch(problem, {"indices": indices}, {"layout": layout})
-    return layout
+    problem, inputs = f"event.prepare n_post={int(n_post)}", {"indices": indices}
+    outputs = new_outputs(problem, inputs)
+    launch(problem, inputs, outputs)
+    return outputs["layout"]
 
 
 def _save_scatter(ctx: Context, inputs: tuple[Any, ...], post: Tensor) -> None:
@@ -123,7 +124,7 @@ def scatter(
 
 def gather(post: Tensor, weight: Tensor, indices: Tensor) -> Tensor:
     """The transpose of `scatter`: each neuron's weighted sum over its targets in `post` [..., n_post]."""
-    if not post.is_meta and torch.is_autocast_enabled(post.device.type):
+    if under_autocast(post):
         post = post.to(weight.dtype)
     pre = _differentiable_gather(_batch(post), _vector(weight), indices)
     return pre.view(*post.shape[:-1], pre.shape[-1]) if post.dim() > 2 else pre
