@@ -51,10 +51,6 @@ def in_float64(formula: Formula, tensors: dict[str, torch.Tensor]) -> torch.Tens
     return formula(*(tensor.double() for tensor in tensors.values()))
 
 
-def bytes_of(plan: Plan) -> int:
-    return sum(tensor.nbytes for tensor in plan.tensors.values())
-
-
 def products(kiln: Kiln, _: argparse.Namespace) -> None:
     shares = []
     for m, n, k in PRODUCTS:
@@ -62,7 +58,7 @@ def products(kiln: Kiln, _: argparse.Namespace) -> None:
         plan = checked(kiln, "gemm", in_float64(linear, tensors), **tensors)
         cublas = partial(torch.mm, tensors["a"], tensors["b"].T, out=plan.tensors["output"])
         times = cold_medians({"Kiln": plan, "cuBLAS": cublas})
-        least = floor(bytes_of(plan), 2 * m * n * k)
+        least = floor(plan.tensor_bytes(), 2 * m * n * k)
         record("gemm", f"{m} x {n} x {k}", times["Kiln"], {"cuBLAS": times["cuBLAS"]}, least)
         shares.append(times["cuBLAS"] / times["Kiln"])
         print(f"  {m} x {n} x {k}: {times['Kiln']:.1f} us, {2e-6 * m * n * k / times['Kiln']:.0f} TFLOP/s", end=", ")
@@ -85,7 +81,7 @@ def fused_product(kiln: Kiln, _: argparse.Namespace) -> None:
     times = cold_medians({"Kiln": plan, **peers})
     print(f"  {times['Kiln']:.1f} us, {plan.config}")
     others = {f"torch.compile, {mode}": times[mode] for mode in modes}
-    record("fuse", "gemm with bias, GELU and a skip", times["Kiln"], others, floor(bytes_of(plan), 2 * m * n * k))
+    record("fuse", "gemm with bias, GELU and a skip", times["Kiln"], others, floor(plan.tensor_bytes(), 2 * m * n * k))
     for mode in modes:
         print(f"  torch.compile, {mode}: {times[mode]:.1f} us", flush=True)
 
@@ -94,7 +90,7 @@ def expressions(kiln: Kiln, _: argparse.Namespace) -> None:
     for name, (lua, formula, rank) in EXPRESSIONS.items():
         tensors = {"x": normal(SIDE, SIDE), "y": normal(*[SIDE] * rank)}
         plan = checked(kiln, f'fuse fn="function(x, y) return {lua} end"', in_float64(formula, tensors), **tensors)
-        source, target = torch.empty(2, bytes_of(plan) // 2, dtype=torch.uint8)
+        source, target = torch.empty(2, plan.tensor_bytes() // 2, dtype=torch.uint8)
         compiled = partial(torch.compile(formula), *tensors.values())
         compiled()
         times = cold_medians({"Kiln": plan, "copy": partial(target.copy_, source), "compiled": compiled})

@@ -99,7 +99,7 @@ def train(kiln: Kiln, name: str, with_fla: bool) -> list[tuple[float, float]]:
         print(f"  FLA in this run {times['fla_forward']:.0f} / {times['fla_both']:.0f} us", flush=True)
     moved = 0
     for i, (way, plan) in enumerate({"forward": case.forward, "both": case.backward}.items()):
-        moved += sum(tensor.nbytes for tensor in plan.tensors.values())
+        moved += plan.tensor_bytes()
         others = {"FLA": times[f"fla_{way}"]} if with_fla else {}
         others |= {"FLA (recorded on an H100)": FLA[name][i]} if name in FLA else {}
         record("gdn2", f"{name} {way}", times[way], others, floor(moved))

@@ -66,6 +66,9 @@ class Plan:
         self.workspace = torch.empty(self.bytes.value, dtype=torch.uint8, device="cuda")
         self.config: str = kiln.c.kiln_plan_config(self.handle).decode()
 
+    def tensor_bytes(self) -> int:
+        return sum(tensor.nbytes for tensor in self.tensors.values())
+
     def __call__(self, **others: torch.Tensor) -> None:
         args = pack(self.tensors | others) if others else self.args
         workspace = ctypes.c_void_p(self.workspace.data_ptr())
