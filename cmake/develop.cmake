@@ -88,10 +88,10 @@ kiln_test(lua ${LUA} tests/lua_test.lua)
 
 # Kiln as others get it. `package.wheel` installs it beside PyTorch, for the tests in python/.
 if(KILN_PYTHON)
-  kiln_test(package.abi ${Python_EXECUTABLE} tests/package/abi_test.py)
+  kiln_test(package.abi ${Python_EXECUTABLE} tests/abi_test.py)
   kiln_test(package.cards ${Python_EXECUTABLE} tests/cards_test.py)
-  kiln_test(package.install ${Python_EXECUTABLE} tests/package/install_test.py "${KILN_CUDA_ROOT}")
-  kiln_test(package.wheel ${Python_EXECUTABLE} tests/package/wheel_test.py)
+  kiln_test(package.install ${Python_EXECUTABLE} tests/install_test.py "${KILN_CUDA_ROOT}")
+  kiln_test(package.wheel ${Python_EXECUTABLE} tests/wheel_test.py)
   set_tests_properties(package.wheel PROPERTIES FIXTURES_SETUP installed)
 
   function(kiln_python_test name)

@@ -16,6 +16,7 @@ import numpy as np
 
 KILN = os.path.abspath(os.environ.get("KILN", "build/kiln"))
 TESTS = Path(__file__).resolve().parent
+ROOT = TESTS.parent
 DEVICE = sys.argv[1] if len(sys.argv) > 1 else "sim"
 AMPERE = "sim:sm_86" if DEVICE == "sim" else DEVICE
 SAMPLE = 12 if DEVICE == "cuda" else 3
@@ -24,6 +25,20 @@ SAMPLE = 12 if DEVICE == "cuda" else 3
 BF16 = np.dtype("<i2")
 DTYPES = {"F16": "<f2", "BF16": BF16, "F32": "<f4", "F64": "<f8", "I32": "<i4", "I64": "<i8", "U32": "<u4", "U8": "u1"}
 DTYPES |= {"BOOL": "?", "U16": "<u2"}
+
+
+def output(*command, cwd=None, **env):
+    """What a program prints. It must succeed."""
+    done = subprocess.run(
+        [*map(str, command)], capture_output=True, text=True, cwd=cwd, env=os.environ | env, check=False
+    )
+    if done.returncode:
+        raise AssertionError(f"{command} exited with {done.returncode}\n{done.stdout}{done.stderr}")
+    return done.stdout
+
+
+def snippets(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
 
 
 def narrow(array, dtype):

@@ -1,18 +1,12 @@
 """The library as others link it: its symbols, its header, and the example."""
 
-import os
 import re
-import subprocess
 from pathlib import Path
 
-from harness import KILN, TESTS, Case, main
+from harness import KILN, TESTS, Case, main, output
 
 BUILD = Path(KILN).parent
 HEADER = TESTS.parent / "runtime/include/kiln/kiln.h"
-
-
-def output(*command, **options):
-    return subprocess.run(command, capture_output=True, text=True, check=True, **options).stdout
 
 
 def symbols(*arguments):
@@ -39,11 +33,11 @@ class Library(Case):
             self.assertEqual(output("c++", *flags, HEADER), "")
 
     def test_the_example(self):
-        said = output(BUILD / "sparse_conv", "sim", "4", env={**os.environ, "KILN_DB": self.database})
+        said = output(BUILD / "sparse_conv", "sim", "4", KILN_DB=self.database)
         self.assertRegex(said, r"sim: default engine=.*\ncpu: reference .*\n\d+ voxels, .*: correct")
 
     def test_the_u_net_trains(self):
-        said = output(BUILD / "sparse_unet", "sim", "3", env={**os.environ, "KILN_DB": self.database})
+        said = output(BUILD / "sparse_unet", "sim", "3", KILN_DB=self.database)
         losses = [float(loss) for loss in re.findall(r"loss (\S+)", said)]
         self.assertGreater(len(losses), 1)
         self.assertEqual(losses, sorted(set(losses), reverse=True))

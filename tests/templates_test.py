@@ -3,7 +3,7 @@
 import re
 import shutil
 
-from harness import TESTS, Case, main
+from harness import TESTS, Case, main, snippets
 
 OP = """local cuda = require "lib.template"
 local op = require "test.common" { tensors = { { "y", role = "out", dtype = "i32", shape = "1" } } }
@@ -61,11 +61,9 @@ class Errors(Case):
 
 class Manual(Case):
     def test_its_example_op_works(self):
-        page = (TESTS.parent / "docs/writing-an-op.md").read_text()
-        self.write("demo/axpy.lua", re.search(r"```lua\n(.*?)```", page, re.DOTALL)[1])
-        check, build, *timed = (
-            line.split()[1:] for line in re.search(r"```sh\n(.*?)\n```", page, re.DOTALL)[1].split("\n")
-        )
+        page = "docs/writing-an-op.md"
+        self.write("demo/axpy.lua", snippets(page, "lua")[0])
+        check, build, *timed = (line.split()[1:] for line in snippets(page, "sh")[0].splitlines())
         self.assertLess(len((self.folder / "demo/axpy.lua").read_text().splitlines()), 80)
         self.assertEqual(self.report(*check)["checked"], 3)
         self.kiln(*build)

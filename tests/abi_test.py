@@ -6,7 +6,7 @@ import tempfile
 import unittest
 from pathlib import Path
 
-from stranger import KILN, ROOT, main, output
+from harness import KILN, ROOT, main, output
 
 BASELINE = ROOT / "tests/data/libkiln.abi"
 PUBLIC = "--headers-dir", ROOT / "runtime/include/kiln", "--drop-private-types", "--exported-interfaces-only"

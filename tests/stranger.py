@@ -1,31 +1,14 @@
 """What the tests of installing share. Everything happens in a folder outside the checkout."""
 
-import os
-import re
 import shutil
-import subprocess
-import sys
 import tempfile
 import unittest
 from pathlib import Path
 
-ROOT = Path(__file__).resolve().parents[2]
-KILN = os.path.abspath(os.environ.get("KILN", "build/kiln"))
+from harness import KILN, ROOT, output
+
 PRETUNED = "conv.forward N=4 Ci=128 dtype=f16"  # the README's, on the simulator
 FROZEN = {"KILN_MODE": "frozen", "KILN_DB": "/dev/null/none"}
-
-
-def output(*command, cwd=None, **env):
-    done = subprocess.run(
-        [*map(str, command)], capture_output=True, text=True, cwd=cwd, env=os.environ | env, check=False
-    )
-    if done.returncode:
-        raise AssertionError(f"{command} exited with {done.returncode}\n{done.stdout}{done.stderr}")
-    return done.stdout
-
-
-def snippets(page, language):
-    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
 
 
 class Case(unittest.TestCase):
@@ -52,7 +35,3 @@ class Case(unittest.TestCase):
     def assert_pretuned(self, command):
         report = output(command, "bench", *PRETUNED.split(), "--device", "sim", "--json", cwd=self.folder, **FROZEN)
         self.assertIn('"origin": "shipped"', report)
-
-
-def main():
-    unittest.main(argv=sys.argv[:1] + sys.argv[2:])

@@ -6,7 +6,8 @@ import shutil
 import sys
 import unittest
 
-from stranger import FROZEN, ROOT, Case, main, output, snippets
+from harness import ROOT, main, output, snippets
+from stranger import FROZEN, Case
 
 CUDA = f"-DKILN_CUDA_ROOT={sys.argv[1] if len(sys.argv) > 1 else ''}"
 LANGUAGES = {"C": ("app.c", "cc"), "CXX": ("app.cpp", "c++")}
@@ -29,7 +30,7 @@ class Installed(Case):
     def project(self, name, language, lines=""):
         folder, source = self.folder / f"{name}-{language}", LANGUAGES[language][0]
         folder.mkdir()
-        (folder / source).write_text((ROOT / "tests/package/consumer.c").read_text() + snippets("README.md", "c")[0])
+        (folder / source).write_text((ROOT / "tests/consumer.c").read_text() + snippets("README.md", "c")[0])
         head = f"cmake_minimum_required(VERSION 3.21)\nproject(App {language})\nadd_executable(app {source})\n"
         (folder / "CMakeLists.txt").write_text(head + lines)
         return folder

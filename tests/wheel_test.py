@@ -2,7 +2,8 @@
 
 import sys
 
-from stranger import FROZEN, PRETUNED, Case, main, output, snippets
+from harness import main, output, snippets
+from stranger import FROZEN, PRETUNED, Case
 
 PIP = "-m", "pip", "--disable-pip-version-check"
 LOW_LEVEL = f"""
