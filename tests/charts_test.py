@@ -6,9 +6,9 @@ import sys
 from unittest import mock
 from xml.etree import ElementTree
 
-from harness import TESTS, Case, main
+from harness import ROOT, Case, main
 
-sys.path.append(str(TESTS.parent / "bench"))
+sys.path.append(str(ROOT / "bench"))
 
 import all as everything
 import results

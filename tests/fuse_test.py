@@ -1,12 +1,11 @@
 """The op `fuse` against NumPy."""
 
-import re
 import shlex
 import unittest
 
 import numpy as np
 from graphs import OPERATIONS, noise
-from harness import BF16, DEVICE, SAMPLE, TESTS, Case, main, narrow, widen
+from harness import BF16, DEVICE, SAMPLE, Case, main, narrow, snippets, widen
 
 RNG = np.random.default_rng(8)
 gelu, silu = OPERATIONS["gelu"], OPERATIONS["silu"]
@@ -14,10 +13,6 @@ gelu, silu = OPERATIONS["gelu"], OPERATIONS["silu"]
 
 def normal(*shape, dtype="f4"):
     return narrow(RNG.normal(size=shape), dtype)
-
-
-def examples(language):
-    return re.findall(f"```{language}\n(.*?)```", (TESTS.parent / "docs/fuse.md").read_text(), re.DOTALL)
 
 
 class Fused(Case):
@@ -99,13 +94,13 @@ class Values(Fused):
         self.assertEqual(self.fuse("softmax", x=normal(0, 7)).shape, (0, 7))
 
     def test_an_expression_by_name(self):
-        self.write("ops/my/layers.lua", examples("lua")[0])
+        self.write("ops/my/layers.lua", snippets("docs/fuse.md", "lua")[0])
         x = normal(5, 16)
         self.assert_close(self.fuse("my.layers.swiglu", "--ops", "ops", x=x), silu(x[:, :8]) * x[:, 8:], 1e-6)
 
     def test_custom_operations(self):
         x = normal(9, 128)
-        got = self.fuse(f"function(x) {examples('lua')[1]} return wide(row_norm(x)) end", x=x)
+        got = self.fuse(f"function(x) {snippets('docs/fuse.md', 'lua')[1]} return wide(row_norm(x)) end", x=x)
         self.assert_close(got, -x / np.abs(x).max(1, keepdims=True), 1e-6)
 
     def test_values_that_many_paths_need_go_through_the_workspace(self):
@@ -131,7 +126,7 @@ class Tilings(Fused):
         self.assertLess((self.fuse(fn, "key=6", f"config={config}", x=x) == noise(5, (72, 50)).T).mean(), 0.01)
 
     def test_the_manuals_commands(self):
-        for line in examples("sh")[0].splitlines():
+        for line in snippets("docs/fuse.md", "sh")[0].splitlines():
             self.kiln(*shlex.split(line)[1:])
 
     def test_strided_and_misaligned_inputs(self):

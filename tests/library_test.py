@@ -3,10 +3,10 @@
 import re
 from pathlib import Path
 
-from harness import KILN, TESTS, Case, main, output
+from harness import KILN, ROOT, Case, main, output
 
 BUILD = Path(KILN).parent
-HEADER = TESTS.parent / "runtime/include/kiln/kiln.h"
+HEADER = ROOT / "runtime/include/kiln/kiln.h"
 
 
 def symbols(*arguments):

@@ -6,7 +6,7 @@ import shutil
 import subprocess
 
 import numpy as np
-from harness import KILN, TESTS, MockCase, load, main
+from harness import KILN, ROOT, MockCase, load, main, snippets
 
 NO_COMPILER = {"KILN_NVRTC": "/nowhere", "KILN_CXX": "/nowhere"}
 NOBODY = 65534
@@ -143,7 +143,7 @@ class Shipping(MockCase):
         self.write("w.txt", "test.valley N=1..16")
         path = os.pathsep.join([str(self.folder / "bin"), os.path.dirname(KILN), os.environ["PATH"]])
         subprocess.run(
-            [TESTS.parent / "examples/tune.sbatch", "w.txt", "all.db", "3", "--effort", "quick"],
+            [ROOT / "examples/tune.sbatch", "w.txt", "all.db", "3", "--effort", "quick"],
             env=self.environment(PATH=path),
             cwd=self.folder,
             capture_output=True,
@@ -152,12 +152,12 @@ class Shipping(MockCase):
         self.assertEqual(self.sql("SELECT count(*), max(effort) FROM winners", db="all.db"), [(5, 1)])
 
     def test_the_manuals_commands_and_workload(self):
-        page = (TESTS.parent / "docs/shipping.md").read_text()
-        self.write("model.txt", re.search(r"```text\n(.*?)```", page, re.DOTALL)[1])
+        page = "docs/shipping.md"
+        self.write("model.txt", snippets(page, "text")[0])
         self.assertGreater(self.report("tune", "--workload", "model.txt", "--budget", 1e-9)["left"], 10)
         self.write("model.txt", "test.valley N=1,2")
         self.kiln("bench", "test.valley", "--mode", "nearest", "--db", "service.db")
-        commands = re.findall(r"^kiln ([^#\n]*)", re.search(r"```sh\n(.*?)```", page, re.DOTALL)[1], re.MULTILINE)
+        commands = re.findall(r"^kiln ([^#\n]*)", snippets(page, "sh")[0], re.MULTILINE)
         for command in commands:
             self.kiln(*command.split())
         self.assertEqual(len(self.winners("shipped.db")), 3)
