@@ -151,7 +151,7 @@ class Laws(Clifford):
                     narrow(RNG.normal(size=(8, 3, outputs or 7)), "f4"),
                 )
                 self.assert_slopes(
-                    forward, tensors, grad_output, self.gradients(op, CL3, tensors, grad_output), 1e-3, 1e-3
+                    forward, tensors, grad_output, self.gradients(op, CL3, tensors, grad_output), 2.5e-4, 1e-3
                 )
 
 
