@@ -146,6 +146,7 @@ struct step {
     const char *name;
     const struct expr *grid[3], *block[3], *cluster[3], *shared; /* an empty grid skips the step */
     bool early; /* it may start before the kernel of the step before has ended */
+    bool eager; /* or before any kernel has, also one from outside the program */
     struct parameter *parameters;
     int parameter_count;
     void *kernel; /* the device's handle, once the runtime has loaded the program */

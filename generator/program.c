@@ -122,6 +122,7 @@ static void read_step(struct reader *reader, void *item) {
     get_exprs(reader, "cluster", step->cluster, 3);
     step->shared = kiln_get_expr(reader, "shared");
     step->early = kiln_get_flag(reader, "early");
+    step->eager = kiln_get_flag(reader, "eager");
     step->parameters = kiln_get_list(reader, "parameters", read_parameter, sizeof(struct parameter),
                                      KILN_MAX_PARAMETERS, &step->parameter_count);
     int maps = 0;

@@ -91,7 +91,7 @@ static kiln_status run_kernel(const struct device *device, const struct step *st
     struct descriptor descriptors[KILN_MAX_TENSOR_MAPS], *descriptor = descriptors;
     struct launch launch = {.name = step->name,
                             .kernel = step->kernel,
-                            .early = step->early && e->after_kernel,
+                            .early = step->eager || (step->early && e->after_kernel),
                             .arguments = arguments};
 
     if (evaluate(e, step->grid[0]) == 0 && !e->fault) return KILN_OK;

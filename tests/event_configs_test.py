@@ -22,6 +22,12 @@ class Configs(FamilyConfigs):
         for strategy in "slices", "mail", "rows", "ordered":
             self.check(f"scatter B=2 n_pre=333 n_conn=52 n_post=3001 rate=0.2 config=strategy={strategy}")
 
+    def test_parts_that_add_up_in_a_cluster(self):
+        self.need_hopper()
+        shape = "scatter B=2 n_pre=333 n_conn=52 n_post=3001 rate=0.2 accumulate=true"
+        self.check(f"{shape} config=strategy=slices,cluster=2,parts=2", 1)
+        self.check(f"{shape} shared=true with=layout config=strategy=slices,cluster=2,parts=8", 2)
+
     def test_doubles_in_more_slices_than_were_asked_for(self):
         shape = "scatter n_pre=99 n_conn=20 n_post=30000 dtype=f64 binary=false accumulate=true"
         self.check(f"{shape} config=strategy=mail,slices=2,adder=exchange", 1, AMPERE)

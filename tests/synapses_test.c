@@ -176,6 +176,62 @@ static void a_graph_runs_only_when_it_is_launched(void **state) {
     assert_refused(kiln_graph_launch(graph, NULL), "the graph is NULL");
 }
 
+enum { LINKS = 20 };
+
+struct chain {
+    kiln_context *kiln;
+    const char *problem, *from, *to;
+    kiln_arg args[ARGS];
+};
+
+/* Each link reads what the last one wrote, and overwrites what that one read. */
+static kiln_status run_chain(void *user, kiln_stream stream) {
+    const struct chain *chain = user;
+    kiln_status status = KILN_OK;
+    for (int link = 0; link < LINKS && !status; link++) {
+        kiln_arg args[] = {{chain->from, chain->args[link % 2 ? POST : SPIKES].tensor},
+                           {chain->to, chain->args[link % 2 ? SPIKES : POST].tensor},
+                           chain->args[WEIGHT],
+                           chain->args[INDICES]};
+        status = kiln_run(chain->kiln, chain->problem, args, KILN_COUNT(args), stream);
+    }
+    return status;
+}
+
+static void a_launch_that_starts_early_sees_all_of_the_one_before(void **state) {
+    struct chain chains[] = {
+        {.problem = "event.scatter binary=false config=strategy=slices,slices=4,parts=1"},
+        {.problem = "event.scatter binary=false config=strategy=slices,slices=4,parts=4,cluster=1"},
+        {.problem = "event.scatter binary=false config=strategy=mail,slices=4,parts=2"},
+        {.problem = "event.gather"},
+    };
+    enum { COPIES = 4 };
+    int32_t next[TARGETS * COPIES];
+    float first[TARGETS];
+    for (int n = 0; n < TARGETS * COPIES; n++)
+        next[n] = n % COPIES ? -1 : (n / COPIES + 1) % TARGETS;
+    for (int t = 0; t < TARGETS; t++) first[t] = (float)t;
+    kiln_context *kiln = untuned();
+    for (struct chain *chain = chains; chain < chains + KILN_COUNT(chains); chain++) {
+        bool gathers = strstr(chain->problem, "gather");
+        chain->kiln = kiln;
+        chain->from = gathers ? "post" : "spikes", chain->to = gathers ? "pre" : "post";
+        make_args(kiln, SHAPE(KILN_BOOL, TARGETS), NULL, COPIES, chain->args);
+        set_table(kiln, chain->args, next);
+        chain->args[SPIKES].tensor = upload(kiln, SHAPE(KILN_F32, TARGETS), first);
+        kiln_graph *graph = NULL;
+        assert_ok(run_chain(chain, NULL));
+        assert_ok(kiln_graph_create(kiln, run_chain, chain, NULL, &graph));
+        assert_ok(kiln_graph_launch(graph, NULL));
+        const float *last = download(kiln, &chain->args[SPIKES].tensor);
+        kiln_graph_destroy(graph);
+        for (int t = 0; t < TARGETS; t++) {
+            int origin = (t + TARGETS + (gathers ? 2 : -2) * LINKS) % TARGETS;
+            assert_true(last[t] == ldexpf(first[origin], 2 * LINKS));
+        }
+    }
+}
+
 int main(int argc, char **argv) {
     choose_device(argc, argv);
     const struct CMUnitTest tests[] = {
@@ -184,6 +240,7 @@ int main(int argc, char **argv) {
         TEST(an_unchecked_layout_of_another_shape_gives_nan),
         TEST(one_plan_serves_every_batch),
         TEST(a_graph_runs_only_when_it_is_launched),
+        TEST(a_launch_that_starts_early_sees_all_of_the_one_before),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

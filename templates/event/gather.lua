@@ -79,9 +79,9 @@ local KERNEL = cuda [[
     using Weights = Vector<dtype, ${weighted} ? width : 1>;
     const u32 slice = blockIdx.x % slices, b = blockIdx.x / slices % u32(B), part = blockIdx.x / slices / u32(B);
     const u32 first = slice * range, size = min(n_post - first, range);
+    await_stream();
     const Real scale = ${weighted} ? 1 : Real(weight[0]);
     const dtype* values = post + i64(b) * n_post + first;
-    let_next_start();
     if constexpr (${staged}) {
         #pragma unroll 8
         for (u32 place = threadIdx.x; place < size; place += threads) ((dtype*)shared_memory())[place] = values[place];

@@ -34,11 +34,13 @@ local RUNS = cuda [[
             #pragma unroll
             for (u32 d = 0; d < depth; d++) {
                 for (u32 at = start(d); at < runs[d].end; pieces[d] = fetch(runs[d], at += lanes * width)) {
+                    Term terms[width];
                     #pragma unroll
                     for (u32 i = 0; i < width; i++) {
                         const u16 place = (pieces[d].pairs[i / 2] >> i % 2 * 16) - slice.first;
-                        slice.add(at + i - runs[d].begin < runs[d].end - runs[d].begin ? place : ~0u, ${kind.amount});
+                        terms[i] = {at + i - runs[d].begin < runs[d].end - runs[d].begin ? place : ~0u, ${kind.amount}};
                     }
+                    slice.add(terms);
                 }
             }
         }
@@ -53,7 +55,7 @@ local KINDS = {
         carried = "const Sum* amounts;",
         amounts = "load<decltype(piece.amounts)>(run.amounts + at)",
         amount = "pieces[d].amounts[i]",
-        most_depth = 2,
+        most_depth = 3,
     },
 }
 

@@ -34,10 +34,10 @@ local SEND = cuda [[
     Packet& packet = *(Packet*)shared_memory();
     SpikeList& list = *(SpikeList*)(&packet + 1);
     u32* const counts = (u32*)(&list + 1);
-    let_next_start();
+    counts[threadIdx.x] = 0;
+    await_stream();
 
     u32 turns = 0;
-    counts[threadIdx.x] = 0;
     walk(spikes + i64(b) * n_pre, indices, weight, sender, list, [&](const Hits& hits) {
         if (turns++ >= room) return;
 
@@ -119,6 +119,7 @@ local COLLECT = cuda [[
     SpikeList& list = *(SpikeList*)(shared_memory() + Slice::bytes);
     sync_block();
     await_previous();
+    let_next_start();
 
     const u32 own_turns = threadIdx.x < senders ? turns[threadIdx.x] : 0;
     bool more = true;

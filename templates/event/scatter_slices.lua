@@ -1,5 +1,6 @@
 -- The scatter strategies `slices` and `ordered`: a block keeps a slice of `post` in shared memory, and adds to it what
--- a part of the synapses carry. With one part, that is the whole op: one launch, no memset and no global atomic.
+-- a part of the synapses carry. With one part, or one cluster of them, that is the whole op: one launch, no memset and
+-- no global atomic.
 --
 -- Without a layout, every slice reads all of the part's synapses and keeps its own. With one it reads only its own.
 local cuda = require "lib.template"
@@ -14,10 +15,12 @@ local slices = {}
 
 local KERNEL = cuda [[
     // Blocks that read the same synapses run side by side, and meet in L2.
-    constexpr u32 slices = ${slices}, parts = ${parts};
-    const u32 number = blockIdx.x % slices, b = blockIdx.x / slices % u32(B), part = blockIdx.x / slices / u32(B);
-    ${open}
+    constexpr u32 slices = ${s.slices}, parts = ${s.parts}, cluster = ${s.cluster};
+    const u32 group = blockIdx.x / cluster, number = group % slices, b = group / slices % u32(B);
+    const u32 part = group / slices / u32(B) * cluster + blockIdx.x % cluster;
     const Slice slice(shared_memory(), number);
+    await_stream();
+    ${output}
     SpikeList& list = *(SpikeList*)(shared_memory() + Slice::bytes);
     const Spike* const own_spikes = (const Spike*)spikes + i64(b) * n_pre;
     ${add}
@@ -25,7 +28,12 @@ local KERNEL = cuda [[
 ]]
 
 local FROM_TABLE = cuda [[
-    walk(own_spikes, indices, weight, part, list, [&](const Hits& hits) { slice.add(hits); });
+    walk(own_spikes, indices, weight, part, list, [&](const Hits& hits) {
+        Term terms[depth * width];
+        #pragma unroll
+        for (u32 h = 0; h < depth * width; h++) terms[h] = {hits[h].target - slice.first, hits[h].amount};
+        slice.add(terms);
+    });
 ]]
 
 local FROM_LAYOUT = cuda [[
@@ -41,13 +49,14 @@ local FROM_LAYOUT = cuda [[
 ]]
 
 local TO_PARTIAL = cuda [[
-    slice.drain((i64(b) * parts + part) * n_post, [&](i64 at, Sum sum) { partial[at] = sum; });
+    slice.drain((i64(b) * parts + part) / cluster * n_post, [&](i64 at, Sum sum) { partial[at] = sum; });
 ]]
 
 ---@class Slicing
 ---@field slices integer
 ---@field range integer targets in each
 ---@field parts integer
+---@field cluster integer parts that add up their sums among themselves
 ---@field walk Walk
 ---@field shared integer bytes
 
@@ -64,7 +73,10 @@ function slices.shape(p, c, count, parts)
         threads = rawget(c, "block") or 32, parts = parts, width = rawget(c, "width") or 1, alone = sorted,
         most = (p.shared and 16 or 12) // (p.dtype == "f64" and 2 or 1),
     })
-    return { slices = count, range = range, parts = parts, walk = w, shared = sums.bytes(p, range) + w.shared }
+    return {
+        slices = count, range = range, parts = parts, cluster = rawget(c, "cluster") or 1, walk = w,
+        shared = sums.bytes(p, range) + w.shared,
+    }
 end
 
 local function include_layout(plan, p, c, s)
@@ -89,22 +101,23 @@ end
 ---@param c Config
 ---@param s Slicing
 function slices.plan(plan, p, c, s)
-    local sorted, whole = rawget(c, "sorted"), s.parts == 1
+    local sorted, partials = rawget(c, "sorted"), s.parts // s.cluster
+    local whole = partials == 1
     local add = sorted and include_layout(plan, p, c, s) or include_table(plan, c, s)
-    if not whole then plan:buffer("partial", sums.type(p), p.B * s.parts * p.n_post) end
+    if not whole then plan:buffer("partial", sums.type(p), p.B * partials * p.n_post) end
     plan:kernel {
         name = "scatter_slices",
         grid = p.B * s.slices * s.parts,
         block = s.walk.threads,
+        cluster = s.cluster,
         resident = machine.resident(s.walk.threads),
         shared = s.shared,
         body = KERNEL {
-            slices = s.slices, parts = s.parts, add = add,
-            open = whole and sums.output(plan, sorted) or "let_next_start();",
+            s = s, add = add, output = whole and sums.output(plan, sorted) or {},
             close = whole and "slice.drain(i64(b) * n_post, output);" or TO_PARTIAL,
         },
     }
-    if not whole then sums.finish(plan, s.parts, sorted) end
+    if not whole then sums.finish(plan, partials, sorted) end
 end
 
 return slices

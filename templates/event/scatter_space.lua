@@ -11,7 +11,7 @@ local sums = require "event.sums"
 local trial = require "event.trial"
 local walk = require "event.walk"
 
-local space = { version = 1 }
+local space = { version = 2 }
 
 local MOST_SLICES, NARROWEST_SLICE, SMALLEST_PART = 128, 32, 256 -- a knob's value, targets, and synapses
 local MODEST_WORKSPACE = 1 << 28 -- mail that needs more than this, and than the table, is ranked last
@@ -32,18 +32,22 @@ space.knobs = {
         "parts", { 1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024 }, when = is_sliced,
         doc = "shares of the synapses; fewer if more would have to wait",
     },
+    {
+        "cluster", { 1, 2 }, doc = "parts that add up their sums on chip, from sm_90",
+        when = function(c) return c.strategy == "slices" end,
+    },
     { "lanes", { 32, 1 }, when = function(c) return c.strategy == "rows" end, doc = "threads for a row" },
     { "block", { 1024, 512, 256 }, when = function(c) return c.strategy ~= "ordered" end },
     { "width", { 4, 2, 1 }, when = function(c) return not rawget(c, "sorted") end, doc = "synapses in an access" },
     {
-        "adder", { "atomic", "exchange" }, doc = "how floats are added in shared memory",
+        "adder", { "exchange", "atomic" }, doc = "how floats are added in shared memory",
         when = function(c, p) return (c.strategy == "slices" or c.strategy == "mail") and not sums.are_counts(p) end,
     },
 }
 
 local function count_slices(p, c, threads)
-    local room = (p.target.shared_per_block - walk.list_bytes(threads) & ~15) // dtype.size[sums.type(p)] - 1
-    local fewest = expr.ceil_div(p.n_post, room) --[[@as integer]]
+    local room = (p.target.shared_per_block - walk.list_bytes(threads) & ~15) // dtype.size[sums.type(p)]
+    local fewest = expr.ceil_div(p.n_post, room - sums.SPARE) --[[@as integer]]
     if rawget(c, "sorted") then
         if c.slices > layout.bins(p).count then return nil, "the layout has too few bins" end
         return c.slices
@@ -60,6 +64,8 @@ end
 ---@return string?
 function space.shape(p, c)
     local threads, by_mail = rawget(c, "block") or 32, c.strategy == "mail"
+    local cluster = rawget(c, "cluster") or 1
+    if cluster > 1 and p.target.arch < 90 then return nil, "clusters need sm_90" end
     local count, why = count_slices(p, c, threads)
     if not count then return nil, why end
     local shape = by_mail and mail.shape or slices.shape
@@ -69,7 +75,8 @@ function space.shape(p, c)
         return nil, "a packet is too large"
     end
     local slots = machine.slots(p.target, threads, by_mail and rough.sending or rough.shared)
-    local most = by_mail and math.min(slots, threads) or math.max(slots // count, 1)
+    local most = by_mail and math.min(slots, threads) or math.max(slots // count // cluster * cluster, 1)
+    if cluster > math.min(c.parts, most) then return nil, "a cluster has more blocks than there are parts" end
     if c.parts >= 2 * most then return nil, "its parts would not all run at once" end
     if c.parts > 1 and c.parts * SMALLEST_PART > p.n_pre * p.n_conn then return nil, "its parts are too small" end
     local found = c.parts <= most and rough or shape(p, c, count, most)
@@ -108,9 +115,11 @@ local function estimate_slices(p, c, s, size, adding)
     end
     local time = machine.kernel(p.target, {
         blocks = p.B * s.slices * s.parts, threads = w.threads, shared = s.shared, waits = waits,
-        busy = busy + w.synapses / s.slices / adding + 1.5 * s.range * size / machine.BYTES,
+        busy = busy + w.synapses / s.slices / adding + (0.5 + 1 / s.cluster) * s.range * size / machine.BYTES,
     })
-    return time + (s.parts > 1 and machine.pass(p.target, 1.0 * p.B * s.parts * p.n_post * size) or 0)
+    local partials = s.parts // s.cluster
+    if s.cluster > 1 then time = time + 2 * machine.LATENCY + s.range * size / machine.BYTES end
+    return time + (partials > 1 and machine.pass(p.target, 1.0 * p.B * partials * p.n_post * size) or 0)
 end
 
 local function estimate_mail(p, m, size, adding)
@@ -142,6 +151,7 @@ end
 function space.estimate(p, c)
     if signature.is_unconnected(p) then return 0 end
     local size, adding = dtype.size[sums.type(p)], machine.SHARED_ATOMICS[sums.type(p)]
+    if rawget(c, "adder") == "exchange" then adding = 2 * adding end
     if c.strategy == "rows" then return estimate_rows(p, c, size) end
     local shape = space.shape(p, c)
     return c.strategy == "mail" and estimate_mail(p, shape, size, adding) or estimate_slices(p, c, shape, size, adding)

@@ -167,23 +167,29 @@ local SYNAPSES = cuda [[
         list_spikes((const Spike*)spikes, part % teams, list, [&](u32 rows) {
             const u32 vectors = rows * per_row;
             for (u32 first = 0; first < vectors; first += depth * stride) {
-                // All the loads go out before any is used. One past the end repeats the last.
+                // All the loads go out before any is used. A choice made after each would have the next wait for it.
+                auto vector_at = [&](u32 d) { return first + d * stride + own; };
                 Vector<index_dtype, width> targets[depth];
-                Weights weights[depth];
+                Weights weights[depth] = {};
                 Sum drives[depth];
                 #pragma unroll
                 for (u32 d = 0; d < depth; d++) {
-                    const u32 vector = min(first + d * stride + own, vectors - 1), row = list.neurons[vector / per_row];
-                    const i64 at = i64(row) * n_conn + vector % per_row * width;
-                    targets[d] = load<Vector<index_dtype, width>>(indices + at);
-                    if constexpr (${weighted}) weights[d] = load<Weights>(weight + at);
+                    const u32 row = list.neurons[min(vector_at(d), vectors - 1) / per_row];
+                    const i64 at = i64(row) * n_conn + vector_at(d) % per_row * width;
+                    #pragma unroll
+                    for (index_dtype& target : targets[d].items) target = -1;
+                    if (vector_at(d) < vectors) {
+                        targets[d] = load<Vector<index_dtype, width>>(indices + at);
+                        if constexpr (${weighted}) weights[d] = load<Weights>(weight + at);
+                    }
                     drives[d] = ${drive};
                 }
                 Hits hits;
                 #pragma unroll
                 for (u32 h = 0; h < depth * width; h++) {
                     const u32 d = h / width;
-                    hits[h] = {first + d * stride + own < vectors ? u32(targets[d][h % width]) : ~0u, drives[d]};
+                    const bool as_loaded = sizeof(index_dtype) == 4 || vector_at(d) < vectors;  // u16 has no -1
+                    hits[h] = {as_loaded ? u32(targets[d][h % width]) : ~0u, drives[d]};
                     if constexpr (${weighted}) hits[h].amount *= Sum(weights[d][h % width]);
                 }
                 visit(hits);

@@ -25,6 +25,24 @@ return {
         ]],
     },
     {
+        names = "place_in leave_cluster",
+        ptx = cuda [[
+            // A peer's shared memory, for ordinary loads.
+            template <class T> __device__ __forceinline__ const T* place_in(const T* own, u32 rank) {
+                asm("mapa.u64 %0, %0, %1;" : "+l"(own) : "r"(rank));
+                return own;
+            }
+            // Keeps a block's memory there until its peers have read it. Unlike sync_cluster, it waits for no store.
+            __device__ __forceinline__ void leave_cluster() {
+                asm volatile("barrier.cluster.arrive.relaxed;\nbarrier.cluster.wait;" ::: "memory");
+            }
+        ]],
+        plain = cuda [[
+            template <class T> const T* place_in(const T* own, u32 rank) { return sim::in_peer(own, rank); }
+            inline void leave_cluster() { sim::sync_cluster(); }
+        ]],
+    },
+    {
         names = "expect_bytes",
         ptx = cuda [[
             // Arrives, and holds the phase open until so many more bytes have come by the copies below. They may come

@@ -31,6 +31,15 @@ return {
         ]],
     },
     {
+        names = "await_stream",
+        both = cuda [[
+            // From sm_90, a kernel that names this may start while any kernel before it in the stream still runs, the
+            // caller's too, which hides its launch. Every thread must call it, and before it touches global memory.
+            // Only then may the next kernel start, since that may read the inputs at once.
+            __device__ __forceinline__ void await_stream() { await_previous(), let_next_start(); }
+        ]],
+    },
+    {
         names = "sync_threads",
         ptx = cuda [[
             // A barrier for `count` threads, in whole warps. Its number is from 1 to 15.
