@@ -32,6 +32,17 @@ class Configs(Case):
     def test_the_convolution_with_an_epilogue(self):
         self.check("conv.forward N=200 Ci=64 Co=40 V=8 with=schedule", EPILOGUE)
 
+    def test_matrices_that_wait_in_shared_memory(self):
+        """Of two widths, for which the shelves have room in whole or in part, and one that cannot be copied."""
+        self.need_hopper()
+        epilogue = "epilogue=function(acc, gate, skip) return acc * gate + skip end"
+        for gate, pins in ("u8", "tile_m=64,stages=4"), ("f32", "tile_m=256,stages=2"), ("f32", "tile_m=128,stages=3"):
+            shape = f"N=300 Ci=40 Co=120 V=3 inputs=gate:{gate}[M,120] with=schedule"
+            self.check(f"conv.forward {shape} config=engine=wgmma,tile_n=128,split_k=1,{pins}", epilogue, count=1)
+        pins = "config=engine=wgmma,groups=in_turn,tile_m=128,tile_n=128,split_k=1,stages=4"
+        for columns in 136, 131:
+            self.check(f"gemm B=3 M=300 N={columns} K=72 inputs=gate:f32[B,M,{columns}] {pins}", epilogue, count=1)
+
     @unittest.skipUnless(DEVICE == "cuda", "it takes a real card's speed")
     def test_every_config(self):
         self.check("gemm M=267 N=264 K=1096", EPILOGUE, count=None)

@@ -94,12 +94,13 @@ return function(cast)
         local g = cast(p)
         local s = assert(derive(p, c, g))
         block_map.include(plan, p.has.schedule)
-        local write, finish = gemm_output(plan, {
+        local write, finish, stock = gemm_output(plan, {
             name = g.name .. "_finish", output = g.output, rows = g.rows, columns = g.columns,
-            split_k = c.split_k, epilogue = g.epilogue, hook = g.hook, run = s.run, ahead = s.ahead,
+            split_k = c.split_k, epilogue = g.epilogue, hook = g.hook, run = s.run, ahead = s.ahead, shelf = s.shelf,
         })
         local notes = g.hook and g.hook:describe("epilogue", c.tile_m, c.tile_n) or {}
-        local holes = { c = c, s = s, g = g, write = { notes, write }, map = p.has.schedule and "schedule" or g.map }
+        local map = p.has.schedule and "schedule" or g.map
+        local holes = { c = c, s = s, g = g, map = map, stock = stock, write = { notes, write } }
         plan:kernel {
             name = g.name,
             grid = s.grid,

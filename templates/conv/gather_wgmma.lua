@@ -6,6 +6,7 @@ local block_map = require "conv.block_map"
 local cuda = require "lib.template"
 local expr = require "lib.expr"
 local layer = require "conv.layer"
+local shelf = require "lib.fuse.shelf"
 local warpgroup = require "lib.gemm.warpgroup"
 local weights = require "conv.weights"
 
@@ -63,6 +64,7 @@ local KERNEL = cuda [[
                 });
             }
         }
+        ${stock_shelves}
         return ring.finish();
     }
 
@@ -81,8 +83,44 @@ local KERNEL = cuda [[
 
     auto place_row = [&](u32 row) { return warp_shuffle(lane_row, row); };
     const u32 sums_column = block_column;
+    ${find_shelf}
     ${write}
 ]]
+
+local STOCK_SHELVES = cuda [[
+    // After the last tile, the stages become the epilogue's shelves. A warp stocks those of several others.
+    constexpr u32 per_stage = ${s.shelves}, each = per_stage / ${c.producers};
+    const u32 first_served = warp - consumers / 32, sums_column = block_column;
+    u32 lane_rows[consumers / producers];
+    #pragma unroll
+    for (u32 i = 0; i < consumers / producers; i++)
+        lane_rows[i] = map(16 * (first_served + i * ${c.producers}) + threadIdx.x % 16);
+    #pragma unroll
+    for (u32 done = 0; done < consumers / producers; done += each) ring.produce([&](u32 stage, Barrier&) {
+        #pragma unroll
+        for (u32 i = 0; i < each; i++) {
+            auto place_row = [&](u32 row) { return warp_shuffle(lane_rows[done + i], row); };
+            char* const shelf = a_tile + stage + (first_served + i * ${c.producers}) * ${s.shelf.bytes};
+            const Sums sums;
+            ${stock}
+        }
+    });
+]]
+
+local FIND_SHELF = cuda [[
+    char* const shelf = a_tile + ring.keep(warp / ${s.shelves}) + warp % ${s.shelves} * ${s.shelf.bytes};
+]]
+
+---Shelves for all consumers in at most a lap of the ring, and how many go in a stage: as many as hold all that they can.
+local function shelve(c, hook, run, stage_bytes)
+    local warps = c.tile_m // 16
+    local function fit(shelves) return shelf.fit(hook, run, c.tile_n // 2 // run, stage_bytes // shelves) end
+    local shelves = warps
+    while fit(shelves).lacking > 0 and shelves > c.producers and 2 * warps <= shelves * c.stages do
+        shelves = shelves // 2
+    end
+    return fit(shelves), shelves
+end
 
 ---@type GatherEngine
 return {
@@ -95,13 +133,15 @@ return {
         if c.tile_m < warpgroup.ROWS then return nil, "wgmma takes 64 rows at a time" end
         if row_bytes > 64 and c.tile_k >= 2 * p[g.depth] then return nil, "tile_k is far longer than a tap" end
         if c.split_k > math.min(p.V, 16) then return nil, "split_k exceeds 16 or the taps" end
-        local ring_bytes = c.stages * ((c.tile_m + c.tile_n) * row_bytes + 16)
-        return {
+        local stage_bytes = (c.tile_m + c.tile_n) * row_bytes
+        local s = {
             threads = c.tile_m // warpgroup.ROWS * warpgroup.THREADS + 32 * c.producers,
-            shared = ring_bytes + block_map.bytes(c.tile_m, p.V, p.has.schedule),
+            shared = c.stages * (stage_bytes + 16) + block_map.bytes(c.tile_m, p.V, p.has.schedule),
             registers = warpgroup.registers(unit, c.tile_n),
             run = math.min(16 // source.size, c.tile_n // 4),
         }
+        s.shelf, s.shelves = shelve(c, g.hook, s.run, stage_bytes)
+        return s
     end,
 
     wave = function(p, c, g, s, taps, blocks)
@@ -120,6 +160,8 @@ return {
         warpgroup.include(plan, layer.unit(plan.p), "along", c.tile_n)
         plan:include(require "lib.gemm.ring")
         weights.as_tiles(plan, holes.g, c)
+        holes.stock_shelves = holes.stock and STOCK_SHELVES(holes) or {}
+        holes.find_shelf = holes.stock and FIND_SHELF(holes) or {}
         return KERNEL(holes)
     end,
 }

@@ -14,6 +14,7 @@ local traffic = require "lib.traffic"
 ---@field persistent boolean? a block goes on to further jobs
 ---@field run integer of the sums that the epilogue gets
 ---@field ahead integer such runs whose loads are under way
+---@field shelf Shelf?
 ---@field rewritten integer rows of a that one set of threads applies the prologue to
 ---@field rewriters integer those threads
 ---@field jobs Int
@@ -156,11 +157,11 @@ function strategy.plan(plan, p, c)
     end
     holes.notes = { holes.notes, fusion.epilogue:describe("epilogue", c.tile_m, c.tile_n) }
 
-    local finish
-    holes.write, finish = gemm_output(plan, {
+    local write, finish, stock = gemm_output(plan, {
         name = "gemm_finish", rows = "(B * M)", columns = "N", split_k = c.split_k,
-        hook = fusion.epilogue, run = s.run, ahead = s.ahead,
+        hook = fusion.epilogue, run = s.run, ahead = s.ahead, shelf = s.shelf,
     })
+    holes.write, holes.stock = write, stock or {}
     plan:include(JOB)
     local clusters = s.persistent and expr.min(s.jobs, p.target.multiprocessors * s.resident // s.cluster) or s.jobs
     plan:argument("jobs", s.jobs)

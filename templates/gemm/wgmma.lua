@@ -2,6 +2,7 @@
 -- stages, and so runs into the next job while the warpgroups that multiply are still storing the last.
 local block = require "lib.gemm.block"
 local cuda = require "lib.template"
+local shelf = require "lib.fuse.shelf"
 local warpgroup = require "lib.gemm.warpgroup"
 
 local KERNEL = cuda [[
@@ -15,7 +16,10 @@ local KERNEL = cuda [[
 
     char* const a_tile = shared_memory();
     char* const b_tile = a_tile + a_bytes;
-    Feed<stages, stage_bytes, in_turn ? 128 : consumers, cluster> feed(a_tile + stages * stage_bytes);
+    auto shelf_of = [&](u32 warp, u32 slab) {
+        return a_tile + stages * stage_bytes + (warp * slabs + slab) * ${s.shelf.bytes};
+    };
+    Feed<stages, stage_bytes, in_turn ? 128 : consumers, cluster> feed(shelf_of(consumers / 32, 0));
     Barrier* const turns = feed.empty + stages;
     if (in_turn && threadIdx.x < 2) turns[threadIdx.x].init(128);
     feed.open();
@@ -54,11 +58,25 @@ local KERNEL = cuda [[
             feed.skip(job.tiles);
             continue;
         }
+        const u32 first_row_of_a = job.row + own_row + group_row, split = job.split, sums_column = job.column;
+        auto rows_of = [&](u32 slab) {
+            return [&, slab](u32 row) -> i64 {
+                row += first_row_of_a + 64 * slab + 16 * (warp % 4);
+                return row < M ? i64(job.batch) * M + row : i64(B) * M;
+            };
+        };
+        #pragma unroll
+        for (u32 slab = 0; slab < slabs; slab++) {
+            const auto place_row = rows_of(slab);
+            const Fragments<16, tile_n, ${s.run}> sums;
+            char* const shelf = shelf_of(warp, slab);
+            ${stock}
+        }
+
         // The other group must have taken all its stages: a wait cannot tell one lap from the next but one.
         if (in_turn && count > 0) turns[group].wait((count - 1) / 2 % 2);
 
         // Multiply. A stage is free once the products of the next are under way.
-        const u32 first_row_of_a = job.row + own_row + group_row;
         Fragments<16, tile_n, 2> of_slab[slabs];
         auto pin_sums = [&] {
             #pragma unroll
@@ -96,11 +114,8 @@ local KERNEL = cuda [[
 
         #pragma unroll
         for (u32 slab = 0; slab < slabs; slab++) {
-            auto place_row = [&](u32 row) -> i64 {
-                row += first_row_of_a + 64 * slab + 16 * (warp % 4);
-                return row < M ? i64(job.batch) * M + row : i64(B) * M;
-            };
-            const u32 split = job.split, sums_column = job.column;
+            const auto place_row = rows_of(slab);
+            char* const shelf = shelf_of(warp, slab);
             const auto sums = widen_runs<true>(of_slab[slab]);
             ${write}
         }
@@ -138,6 +153,10 @@ return {
             s.give, s.take = ("give_registers<%d>();"):format(LOADER_REGISTERS), "take_registers<232>();"
         end
         s.ahead = p.fusion.epilogue:ahead(s.run, s.registers - sums - 56)
+        local shelves = groups * warpgroup.THREADS // 32 * slabs
+        local room = block.spare_bytes(p.target, s, s.resident) // shelves
+        s.shelf = shelf.fit(p.fusion.epilogue, s.run, c.tile_n // 2 // s.run, room)
+        s.shared = s.shared + shelves * s.shelf.bytes
         return s
     end,
 
@@ -150,7 +169,8 @@ return {
         local busy = block.overlapped(arithmetic, 0.8 * shared, loads) + rewrite
         local multiplying = tiles * block.overlapped(blocks * busy, 1800 / (c.stages - 1))
 
-        local finishing = 1000 + c.tile_m * c.tile_n * (0.05 + 0.02 * #p.fusion.traced.epilogue.graph.nodes)
+        local per_sum = 0.05 + 0.02 * #p.fusion.traced.epilogue.graph.nodes + 0.15 * s.shelf.lacking
+        local finishing = 1000 + c.tile_m * c.tile_n * per_sum
         local hidden = (s.in_turn or blocks > 1) and 0.7 * math.min(finishing, multiplying) or 0
         return multiplying + blocks * (finishing - hidden)
     end,

@@ -13,6 +13,13 @@ local tile = require "lib.fuse.tile"
 ---@field shape Int[]
 ---@field strided boolean?
 
+---@class LoadedRun
+---@field name string
+---@field type string
+---@field bytes integer
+---@field part_bytes integer of an access
+---@field ragged boolean an access may cross the edge
+
 ---@class Runs
 ---@field width integer
 ---@field j Int
@@ -22,7 +29,7 @@ local tile = require "lib.fuse.tile"
 ---@field after Text[] its stores, which follow that
 ---@field spelling string how a run's loaded values are named, from their own name
 ---@field loaded table<string, string> by what they hold
----@field declared {name: string, type: string}[] those that it adds
+---@field declared LoadedRun[] those that it adds
 ---@field early (fun(point: Tile): boolean)? which loads go ahead, if not all
 
 local access = {}
@@ -106,7 +113,10 @@ local function load_run(runs, memory, point, bounds)
     local name = scope:fresh((memory.tensor or memory.symbol) .. "_run")
     local type, held = ("Run<%s, %d, %d>"):format(memory.dtype, run.count, run.step), name
     if early then
-        held, runs.declared[#runs.declared + 1] = runs.spelling:format(name), { name = name, type = type }
+        local size = dtype.size[memory.dtype]
+        held, runs.declared[#runs.declared + 1] = runs.spelling:format(name), {
+            name = name, type = type, bytes = run.count * size, part_bytes = run.step * size, ragged = run.ragged,
+        }
     else
         scope:add(("%s %s;"):format(type, name))
     end

@@ -57,14 +57,17 @@ local function is_far(ix, point, row, column)
     return by_row and by_column
 end
 
----The registers in which `fetch` leaves a run.
-local function words(h, width)
-    local stage, bytes = h.stage, 0
+---The bytes of registers in which `fetch` leaves a run.
+---@param width integer
+---@return integer
+function Hook:fetched(width)
+    local stage, bytes = self.stage, 0
     for _, read in ipairs(stage.reads) do
-        local far = read.node ~= h.host and is_far(stage.ix, read.point, "c" .. #stage.shape - 1, "c" .. #stage.shape)
+        local far = read.node ~= self.host
+            and is_far(stage.ix, read.point, "c" .. #stage.shape - 1, "c" .. #stage.shape)
         bytes = bytes + (far and math.max(4, width * dtype.size[stage.memory[read.node].dtype]) or 0)
     end
-    return bytes // 4
+    return bytes
 end
 
 ---How many runs to fetch ahead, with so many registers to spare.
@@ -72,7 +75,7 @@ end
 ---@param registers integer
 ---@return integer
 function Hook:ahead(width, registers)
-    return math.max(1, math.min(registers // math.max(words(self, width), 1), MOST_AHEAD))
+    return math.max(1, math.min(registers // math.max(self:fetched(width) // 4, 1), MOST_AHEAD))
 end
 
 local function results(h) return lists.map(h.stage.targets, function(target) return target.node end) end
@@ -101,12 +104,11 @@ end
 ---@param name string
 function Hook:finish(plan, name) kernel.add_all(plan, name, self.after) end
 
----Defines two functions of a run's place, where the rows of a batch are counted through. `fetch` starts its loads, and
----`finish` stores its results, or else leaves them in `values`, with zeros past the last column.
 ---@param plan Plan
 ---@param width integer
----@return Code
-function Hook:code(plan, width)
+---@return Scope top what all runs share
+---@return Runs runs the code for one, at `row` and the `run`-th place in it
+function Hook:lower(plan, width)
     local shape, j = self.stage.shape, nil
     local top = value.begin(plan, self.stage, function(_, node)
         return node == self.host and ("values[%s]"):format(j) or nil
@@ -136,6 +138,16 @@ function Hook:code(plan, width)
             runs.element:add(("values[%s] = %s ? %s : 0;"):format(j, runs.element:within { bounds[1] }, result))
         end
     end
+    return top, runs
+end
+
+---Defines two functions of a run's place, where the rows of a batch are counted through. `fetch` starts its loads, and
+---`finish` stores its results, or else leaves them in `values`, with zeros past the last column.
+---@param plan Plan
+---@param width integer
+---@return Code
+function Hook:code(plan, width)
+    local top, runs = self:lower(plan, width)
     return CODE {
         top = top.lines, loads = runs.loads.lines, body = access.body(runs), width = width,
         members = lists.map(runs.declared, function(loaded) return ("%s %s;"):format(loaded.type, loaded.name) end),

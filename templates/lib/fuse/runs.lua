@@ -13,7 +13,11 @@ local RUNS = cuda [[
         Part parts[count / step];
 
         __device__ __forceinline__ T operator[](int j) const {
-            return bit_cast<Vector<T, step>>(parts[j / step])[j % step];
+            if constexpr (sizeof(T) >= 4 || sizeof(Part) < 4)
+                return bit_cast<Vector<T, step>>(parts[j / step])[j % step];
+            else  // by shifts, since the compiler would move a cast up to the load
+                return bit_cast<T>(typename Words<sizeof(T)>::Type(
+                    parts[j / step][j % step * sizeof(T) / 4] >> j * sizeof(T) % 4 * 8));
         }
 
         template <bool ragged, class Inside>

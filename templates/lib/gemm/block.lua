@@ -10,7 +10,7 @@ block.LONGEST_SUM = 1 << 17
 ---@field registers integer of a thread
 ---@field shared integer bytes
 
-local REGISTERS_PER_SCHEDULER, SCHEDULERS, MAX_RESIDENT = 16384, 4, 16
+local REGISTERS_PER_SCHEDULER, SCHEDULERS, MAX_RESIDENT, RESERVED_BYTES = 16384, 4, 16, 1024
 
 ---How many such blocks fit on a multiprocessor.
 ---@param target Target
@@ -19,8 +19,18 @@ local REGISTERS_PER_SCHEDULER, SCHEDULERS, MAX_RESIDENT = 16384, 4, 16
 function block.resident(target, needs)
     local warps_by_registers = SCHEDULERS * (REGISTERS_PER_SCHEDULER // (32 * ((needs.registers + 7) & ~7)))
     local warps = math.min(warps_by_registers, target.threads_per_multiprocessor // 32)
-    local by_shared = target.shared_per_multiprocessor // (needs.shared + 1024)
+    local by_shared = target.shared_per_multiprocessor // (needs.shared + RESERVED_BYTES)
     return math.min(warps // (needs.threads // 32), by_shared, MAX_RESIDENT)
+end
+
+---The shared memory that each of so many resident blocks leaves unused.
+---@param target Target
+---@param needs Footprint
+---@param resident integer
+---@return integer
+function block.spare_bytes(target, needs, resident)
+    local share = target.shared_per_multiprocessor // math.max(resident, 1) - RESERVED_BYTES
+    return math.min(share, target.shared_per_block) - needs.shared
 end
 
 ---@param target Target

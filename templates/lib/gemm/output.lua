@@ -2,6 +2,7 @@
 -- with split-K, by way of the workspace and a second kernel that adds the parts in a fixed order.
 local cuda = require "lib.template"
 local expr = require "lib.expr"
+local shelf = require "lib.fuse.shelf"
 
 -- Past the edges the epilogue works on the last row or column. With no branch around it, the compiler
 -- can share its loads among rows.
@@ -40,22 +41,33 @@ local FINISH_ALL = cuda [[
 ]]
 
 local FINISH_AHEAD = cuda [[
-    // Takes each run through a hook of lib/fuse/hook.lua, with the loads of the next few under way.
-    template <u32 ahead, class Sums, class Place, class Fetch, class Finish>
-    __device__ __forceinline__ void finish_runs(const Sums& sums, Place place, u32 corner, Fetch fetch, Finish finish) {
+    // Takes each run through a hook of lib/fuse/hook.lua, with the loads of the next few under way. The first ones
+    // may be on a shelf, and then more can be under way, as each run that is finished frees its registers.
+    template <u32 ahead, u32 shelved, class Sums, class Place, class Fetch, class Take, class Finish>
+    __device__ __forceinline__ void finish_runs(const Sums& sums, Place place, u32 corner, Fetch fetch, Take take,
+                                                Finish finish) {
+        constexpr u32 lead = shelved + ahead;
         constexpr u32 count = sizeof sums.sums / sizeof(f32) / Sums::run;
         i64 rows[count];
         u32 columns[count], n = 0;
         sums.each_run(place, corner, [&](i64 row, u32 column, auto&) { rows[n] = row, columns[n++] = column; });
         decltype(fetch(0, 0)) loaded[count];
         #pragma unroll
-        for (n = 0; n < ahead && n < count; n++) loaded[n] = fetch(rows[n], columns[n]);
+        for (n = shelved; n < lead && n < count; n++) loaded[n] = fetch(rows[n], columns[n]);
         n = 0;
         sums.each_run(place, corner, [&](i64 row, u32 column, auto& values) {
+            if constexpr (shelved > 0)
+                if (n < shelved) loaded[n] = take(n);
             finish(row, column, loaded[n], values);
-            if (n + ahead < count) loaded[n + ahead] = fetch(rows[n + ahead], columns[n + ahead]);
+            if (n + lead < count) loaded[n + lead] = fetch(rows[n + lead], columns[n + lead]);
             n++;
         });
+    }
+]]
+
+local STOCK = cuda [[
+    if (split_k == 1) {
+        ${stock}
     }
 ]]
 
@@ -86,6 +98,7 @@ local FINISH_THREADS = 256
 ---@field hook Hook? in place of those two
 ---@field run integer? for a hook: the length of the sums' runs
 ---@field ahead integer? and how many it loads for at once
+---@field shelf Shelf? where they may wait
 
 ---Declares `split_k` and its workspace, and adds any kernels that a hook needs first.
 ---@param plan Plan
@@ -93,9 +106,10 @@ local FINISH_THREADS = 256
 ---@return Code write for where the kernel has defined `sums`, their first column `sums_column`, the function
 ---`place_row` from their rows to the output's, and `split`, the part of K that they cover
 ---@return fun() finish adds the finishing kernels to the plan
+---@return Code? stock starts the copies to the `shelf`, if it is of use. It takes the same names, and no sum's value
 return function(plan, spec)
     local rows, columns = expr.parse(spec.rows, function(name) return plan.p[name] end)[1], plan.p[spec.columns]
-    local fused = spec.hook
+    local fused, shelved, stock, take = spec.hook, 0, {} --[[@as Text]], {} --[[@as Text]]
     local holes = { rows = spec.rows, columns = spec.columns, partial_width = math.min(4, columns & -columns) }
     if fused then
         plan:include(require "lib.gemm.sums")
@@ -103,9 +117,12 @@ return function(plan, spec)
         fused:begin(plan, spec.name .. "_inputs")
         holes.step = math.min(holes.partial_width, spec.run)
         holes.store_part = PUT_PART(holes)
+        if spec.shelf then shelved, stock, take = shelf.code(plan, fused, spec.run, spec.shelf) end
         holes.finish_all = {
             fused:code(plan, spec.run),
-            ("finish_runs<%d>(sums, place_row, sums_column, fetch, finish);"):format(spec.ahead),
+            take,
+            ("finish_runs<%d, %d>(sums, place_row, sums_column, fetch, %s, finish);"):format(spec.ahead, shelved,
+                shelved > 0 and "take" or "nullptr"),
         }
         holes.finish_run = {
             fused:code(plan, holes.partial_width),
@@ -120,7 +137,7 @@ return function(plan, spec)
     local split_sums = spec.split_k > 1 and rows * columns or 0
     plan:argument("split_k", spec.split_k)
     plan:buffer("partial", "f32", split_sums * spec.split_k)
-    return WRITE(holes), function()
+    local function finish()
         plan:kernel {
             name = spec.name,
             grid = expr.ceil_div(split_sums // holes.partial_width, FINISH_THREADS),
@@ -129,4 +146,5 @@ return function(plan, spec)
         }
         if fused then fused:finish(plan, spec.name .. "_epilogue") end
     end
+    return WRITE(holes), finish, shelved > 0 and STOCK { stock = stock } or nil
 end

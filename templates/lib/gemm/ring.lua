@@ -38,6 +38,13 @@ local RING = cuda [[
             advance();
         }
 
+        // In place of consuming the last stages, at most a lap of them: waits for one, keeps it, and gives its offset.
+        __device__ __forceinline__ u32 keep(u32 passed_over) const {
+            const u32 kept = (stage + passed_over) % stages;
+            full[kept].wait(lap ^ (kept < stage));
+            return kept * stage_bytes;
+        }
+
         __device__ __forceinline__ void advance() {
             if (++stage == stages) stage = 0, lap ^= 1;
         }
