@@ -96,12 +96,9 @@ function engines.wgmma(r, needs)
     }
     s.resident = math.min(block.resident(target, s), 2)
     if s.resident == 0 then
-        local at_launch = 512 // (groups + 1) & ~7
-        local taken = math.min(((groups + 1) * at_launch - needs.loader_registers) // groups & ~7, 240)
+        local give, take, taken = warpgroup.hand_over(groups, needs.loader_registers)
         if taken < needs.registers then return nil, "it needs too many registers" end
-        s.resident = 1
-        s.give = ("give_registers<%d>();"):format(needs.loader_registers)
-        s.take = ("take_registers<%d>();"):format(taken)
+        s.resident, s.give, s.take = 1, give, take
     end
     local other = (needs.other_bytes or 0) + BARRIER_BYTES
     local function stages()

@@ -37,6 +37,7 @@ local KERNEL = cuda [[
     const u32 warp = warp_shuffle(threadIdx.x / 32, 0);  // which tells the compiler that it is uniform
 
     if (warp >= consumers / 32) {
+        ${give}
         const u32 sources = ${g.sources}, source_pitch = ${g.source}_stride0 * sizeof(dtype);
         for (u32 window = 0; window < windows; window++) {
             const u32 taps = block_taps(window);
@@ -68,6 +69,7 @@ local KERNEL = cuda [[
         return ring.finish();
     }
 
+    ${take}
     const u32 group_row = warp / 4 * 64, lane_row = map(16 * warp + threadIdx.x % 16);
     Sums sums;
     for (u32 window = 0; window < windows; window++) {
@@ -110,6 +112,8 @@ local STOCK_SHELVES = cuda [[
 local FIND_SHELF = cuda [[
     char* const shelf = a_tile + ring.keep(warp / ${s.shelves}) + warp % ${s.shelves} * ${s.shelf.bytes};
 ]]
+
+local PRODUCER_REGISTERS = 64
 
 ---Shelves for all consumers in at most a lap of the ring, and how many go in a stage: as many as hold all that they can.
 local function shelve(c, hook, run, stage_bytes)
@@ -162,6 +166,10 @@ return {
         weights.as_tiles(plan, holes.g, c)
         holes.stock_shelves = holes.stock and STOCK_SHELVES(holes) or {}
         holes.find_shelf = holes.stock and FIND_SHELF(holes) or {}
+        holes.give, holes.take = {}, {}
+        if holes.g.hook and c.tile_m == 256 and c.producers == 4 and holes.s.resident == 1 then -- or it would spill
+            holes.give, holes.take = warpgroup.hand_over(c.tile_m // warpgroup.ROWS, PRODUCER_REGISTERS)
+        end
         return KERNEL(holes)
     end,
 }

@@ -148,9 +148,9 @@ return {
         }
         if s.shared > p.target.shared_per_block then return nil, "it needs too much shared memory" end
         s.resident = math.min(block.resident(p.target, s), 2)
-        if s.resident == 0 then -- a whole warpgroup loads, so as to give its registers to the others
-            s.threads, s.resident, s.registers = 3 * warpgroup.THREADS, 1, 232
-            s.give, s.take = ("give_registers<%d>();"):format(LOADER_REGISTERS), "take_registers<232>();"
+        if s.resident == 0 then
+            s.threads, s.resident = 3 * warpgroup.THREADS, 1
+            s.give, s.take, s.registers = warpgroup.hand_over(2, LOADER_REGISTERS)
         end
         s.ahead = p.fusion.epilogue:ahead(s.run, s.registers - sums - 56)
         local shelves = groups * warpgroup.THREADS // 32 * slabs

@@ -119,4 +119,16 @@ end
 ---@return integer
 function warpgroup.registers(unit, columns) return math.max(48, columns // 2 + (unit == "tf32" and 48 or 32)) end
 
+---For a block that has a multiprocessor to itself: a whole warpgroup loads, and hands its spare registers to the others.
+---@param groups integer that multiply
+---@param kept integer registers, by a thread that loads
+---@return string give its first statement
+---@return string take that of the others
+---@return integer registers which each of them then has
+function warpgroup.hand_over(groups, kept)
+    local at_launch = 512 // (groups + 1) & ~7
+    local taken = math.min(((groups + 1) * at_launch - kept) // groups & ~7, 240)
+    return ("give_registers<%d>();"):format(kept), ("take_registers<%d>();"):format(taken), taken
+end
+
 return warpgroup
