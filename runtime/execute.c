@@ -37,8 +37,8 @@ kiln_status kiln_workspace_bytes(const struct program *program, const struct fra
 }
 
 /* The simulator is held to the limits of a GPU too. */
-static kiln_status shape_launch(const struct device *device, const struct step *step,
-                                struct evaluator *e, struct launch *launch) {
+static kiln_status shape_launch(const struct step *step, struct evaluator *e,
+                                struct launch *launch) {
     static const uint64_t max_grid[] = {INT32_MAX, UINT16_MAX, UINT16_MAX};
     uint64_t threads = 1;
     for (int d = 0; d < 3; d++) {
@@ -58,12 +58,11 @@ static kiln_status shape_launch(const struct device *device, const struct step *
         launch->cluster[d] = (unsigned)cluster;
     }
     uint64_t shared = evaluate_size(e, step->shared);
-    int most = device->target.shared_per_block ? device->target.shared_per_block : 227 << 10;
-    if (shared > (uint64_t)most)
+    if (shared > (uint64_t)step->most_shared)
         return KILN_FAIL(KILN_ERROR_TEMPLATE,
                          "%s asks for %" PRIu64 " bytes of shared memory; the "
                          "most is %d",
-                         step->name, shared, most);
+                         step->name, shared, step->most_shared);
     launch->shared = (unsigned)shared;
     return KILN_OK;
 }
@@ -95,7 +94,7 @@ static kiln_status run_kernel(const struct device *device, const struct step *st
                             .arguments = arguments};
 
     if (evaluate(e, step->grid[0]) == 0 && !e->fault) return KILN_OK;
-    KILN_TRY(shape_launch(device, step, e, &launch));
+    KILN_TRY(shape_launch(step, e, &launch));
     if (!launch.grid[1] || !launch.grid[2]) return KILN_OK;
     for (int i = 0; i < step->parameter_count; i++) {
         const struct parameter *parameter = &step->parameters[i];

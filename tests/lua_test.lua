@@ -86,4 +86,7 @@ fails("is a function", inner, { x = { y = print } })
 local names = cuda.identifiers 'a.member + b[0].other + f("quoted") // comment'
 equal(names.a and names.b and names.f, true)
 equal(names.member or names.other or names.quoted or names.comment, nil)
+names = cuda.identifiers 'a /* one // */ b / c; f("/*", d) /* two\n three " */ e // /*\ng /*/ four */'
+equal(names.a and names.b and names.c and names.d and names.e and names.g, true)
+equal(names.one or names.two or names.three or names.four, nil)
 print "the Lua libraries passed"

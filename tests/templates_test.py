@@ -36,6 +36,12 @@ class Errors(Case):
         self.broken('mine/op.lua(7): error: identifier "nonsense" is undefined', "", "nonsense();", "compile")
         self.broken("mine/op.lua:7:", "", "nonsense();", "check", "--device", "sim")
 
+    def test_a_simulated_card_has_its_own_limit_of_shared_memory(self):
+        self.write("ops/mine/op.lua", (OP % ("", "")).replace("block = 1,", "block = 1, shared = 200000,"))
+        words = "run", "mine.op", "--ops", "ops", "--out", self.out, "--mode", "nearest", "--device"
+        self.fails(1, "the most is 101376", *words, "sim:sm_86")
+        self.kiln(*words, "sim")
+
     def test_the_sandbox_has_no_way_out(self):
         for name in "os", "io", "debug", "dofile", "loadfile", "package", "collectgarbage", "_G", "xpcall":
             self.broken(f"unknown name '{name}'", f"local x = {name}")
@@ -104,6 +110,17 @@ class Source(Case):
         source = self.source("conv.forward", "--config", "engine=wgmma")
         for name in "tile", "sums", "ring":
             self.assertIn(f'"lib/gemm/{name}.lua"', source)
+
+    def test_like_code_is_included_once(self):
+        lua = 'for _ = 1, 2 do plan:include(cuda "constexpr int q = ${q};" { q = 1 }) end'
+        self.write("ops/mine/op.lua", OP % (lua, ""))
+        self.assertEqual(self.source("mine.op", "--ops", "ops").count("constexpr int q"), 1)
+
+    def test_a_loop_takes_no_name_that_an_op_might_want(self):
+        lua = """plan:argument("first", 2) plan:argument("step", 3)
+            plan:loop { name = "l", over = { "i < 1" }, body = "y(i) = first + step;" }"""
+        self.write("ops/mine/op.lua", OP % (lua, ""))
+        self.kiln("compile", "mine.op", "--ops", "ops")
 
     def test_an_ops_own_name_hides_a_primitives(self):
         self.write("ops/mine/op.lua", OP % ("plan:include 'struct Barrier { int own; };'", "y[0] = Barrier{2}.own;"))

@@ -24,7 +24,7 @@ end
 
 op.attributes = signature.attributes {
     "index_dtype",
-    { "prob", type = "real", default = UNSET, min = 0, max = 1, doc = "gives n_conn, rounded down; -1 is unset" },
+    { "prob", type = "real", default = UNSET, min = 0, max = 1, doc = "gives n_conn, rounded down; or leave it out" },
     { "distinct", type = "bool", default = false, doc = "no target repeats in a row" },
 }
 

@@ -132,16 +132,31 @@ function template.render(text)
     return table.concat(out, "\n") .. "\n"
 end
 
+---A line without its strings and comments, and whether it ends inside a block comment.
+local function bare(text, in_comment)
+    local code, at = "", 1
+    while true do
+        if in_comment then
+            at = text:match("%*/()", at)
+            if not at then return code, true end
+        end
+        local mark = text:find('["/]', at)
+        code = code .. text:sub(at, mark and mark - 1) .. " "
+        if not mark or text:find("^//", mark) then return code, false end
+        in_comment = text:find("^/%*", mark)
+        at = text:match("^/%*()", mark) or text:match('^".-"()', mark) or mark + 1
+    end
+end
+
 ---The set of identifiers in text, outside its comments and strings and other than members.
 ---@param text Text
 ---@param names table<string, true>? a set to add to
 ---@return table<string, true>
 function template.identifiers(text, names)
     names = names or {}
+    local code, in_comment
     for _, line in ipairs(lines_of(text) or error("expected text or code", 2)) do
-        local code = line.text
-        if code:find('"', 1, true) then code = code:gsub('".-"', "") end
-        code = code:sub(1, (code:find("//", 1, true) or 0) - 1)
+        code, in_comment = bare(line.text, in_comment)
         if code:find(".", 1, true) then code = code:gsub("([%w_)%]])%.[%a_][%w_]*", "%1") end
         for name in code:gmatch "[%a_][%w_]*" do
             names[name] = true

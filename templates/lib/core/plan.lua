@@ -7,7 +7,7 @@ local dtype = require "lib.dtype"
 local expr = require "lib.expr"
 local faces = require "lib.core.call"
 
----@class Parameter One that kernels may name; but for its first two fields, C's `struct parameter`.
+---@class Parameter One that kernels may name; C's `struct parameter` takes what a launch needs.
 ---@field name string
 ---@field type string in CUDA
 ---@field kind "pointer"|"integer"|"real"|"tensor_map"
@@ -31,7 +31,7 @@ local faces = require "lib.core.call"
 ---@class Plan
 ---@field p Problem
 ---@field parameters Parameter[] also by name
----@field includes {ptx: Text, plain: Text}[]
+---@field includes {ptx: Text, plain: Text}[] also by their source
 ---@field steps table[]
 ---@field rules table[]
 ---@field workspace Int
@@ -88,9 +88,9 @@ end
 ---@param code Text|{ptx: Text, plain: Text}
 function Plan:include(code)
     local bodies = type(code) == "table" and rawget(code, "ptx") and code or { ptx = code, plain = code }
-    for _, earlier in ipairs(self.includes) do
-        if earlier.ptx == bodies.ptx then return end
-    end
+    local text = cuda.render(bodies.ptx)
+    if self.includes[text] then return end
+    self.includes[text] = bodies
     table.insert(self.includes, bodies)
 end
 
@@ -162,13 +162,13 @@ function Plan:kernel(kernel)
     table.insert(self.steps, {
         kind = "launch", name = kernel.name, body = kernel.body, resident = kernel.resident, loop = kernel.loop,
         grid = xyz(kernel.grid), block = xyz(kernel.block), cluster = cluster, shared = kernel.shared or 0,
-        scope = self,
+        most_shared = self.p.target.shared_per_block, scope = self,
     })
 end
 
 local LOOP = cuda [[
-    const i64 first = i64(blockIdx.x) * blockDim.x + threadIdx.x, step = i64(gridDim.x) * blockDim.x;
-    for (i64 position = first; position < ${count}; position += step) {
+    for (i64 position = i64(blockIdx.x) * blockDim.x + threadIdx.x; position < ${count};
+         position += i64(gridDim.x) * blockDim.x) {
         ${indices}
         ${body}
     }
@@ -245,6 +245,9 @@ end
 
 ---@class Plan
 ---@field outer Plan? of a scope
+
+---@class Parameter
+---@field of string? what a scope's pointer points into
 
 ---The same plan, but with arguments, pointers and tensor maps that only its own kernels see, and that
 ---hide the plan's. So one kernel can be launched several times, on different memory.
