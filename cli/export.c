@@ -87,7 +87,9 @@ static kiln_status copy_winner(struct export *export, const struct winner *winne
     export->retired += assessment.standing == STANDING_RETIRED;
     if (assessment.standing == STANDING_RETIRED) return KILN_OK;
     KILN_TRY(kiln_tunedb_trials(export->from, &winner->shape, true, scratch, &finalists));
-    KILN_TRY(kiln_tunedb_put_winner(export->to, winner, &finalists, false));
+    struct winner shipped = *winner; /* a stale one goes with another binary than it was timed in */
+    if (assessment.need_count) shipped.binary = assessment.needs[0].key.hex;
+    KILN_TRY(kiln_tunedb_put_winner(export->to, &shipped, &finalists, false));
     for (int i = 0; i < assessment.need_count; i++)
         KILN_TRY(supply(export, &assessment.needs[i], &assessment.target, scratch));
     return KILN_OK;

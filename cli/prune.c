@@ -1,12 +1,12 @@
 /* kiln db prune: drops retired winners, answered misses, and the binaries that no winner needs. A
- * winner that this Kiln cannot judge stays, and so does its binary. */
+ * winner that this Kiln cannot judge stays, and so do all binaries, since it might need any. */
 #include "cli/db.h"
 
 struct pruning {
     struct invocation *call;
     struct tunedb *db;
     json_t *needed, *dropped; /* a set of binaries' keys, and rows for the report */
-    int binaries;
+    int unknown, binaries;
     size_t bytes;
 };
 
@@ -16,8 +16,7 @@ static kiln_status weigh(struct pruning *pruning, const struct winner *winner,
     KILN_TRY(cli_assess(pruning->call, winner, NULL, scratch, &assessment));
     for (int i = 0; i < assessment.need_count; i++)
         json_object_set_new(pruning->needed, assessment.needs[i].key.hex, json_true());
-    if (assessment.standing == STANDING_UNKNOWN)
-        json_object_set_new_nocheck(pruning->needed, winner->binary, json_true());
+    pruning->unknown += assessment.standing == STANDING_UNKNOWN;
     if (assessment.standing <= STANDING_STALE && winner->effort && !pruning->call->dry_run)
         return kiln_tunedb_drop_miss(pruning->db, winner->shape.key, winner->shape.device);
     if (assessment.standing != STANDING_RETIRED) return KILN_OK;
@@ -41,7 +40,11 @@ static kiln_status sweep(struct pruning *pruning) {
         kiln_arena_free(&scratch);
         KILN_TRY(status);
     }
-    for (int i = 0; i < binaries.count; i++) {
+    if (pruning->unknown)
+        kiln_log(call->context, KILN_LOG_WARNING,
+                 "no binary is dropped, as %d winners cannot be judged; give their --ops",
+                 pruning->unknown);
+    for (int i = 0; i < binaries.count && !pruning->unknown; i++) {
         if (json_object_get(pruning->needed, binaries.items[i].key)) continue;
         pruning->binaries++;
         pruning->bytes += binaries.items[i].size;
@@ -58,7 +61,7 @@ static kiln_status sweep_and_compact(struct pruning *pruning) {
 }
 
 static kiln_status prune(struct invocation *call, struct tunedb *db, json_t **report) {
-    struct pruning pruning = {call, db, json_object(), json_array(), 0, 0};
+    struct pruning pruning = {call, db, json_object(), json_array(), 0, 0, 0};
     kiln_status status = call->dry_run ? sweep(&pruning) : sweep_and_compact(&pruning);
     if (!status)
         *report = json_pack("{s:b, s:i, s:I, s:O}", "dry_run", call->dry_run, "binaries_dropped",

@@ -60,8 +60,9 @@ kiln_status kiln_roster_open(const struct device *device, const struct binding *
     call(roster, 0);
     for (int i = 0; i < related; i++) {
         call(roster, rank_of(roster, relatives[i].winner.config));
-        /* No winner is replaced without a hearing. */
-        if (relatives[i].distance > 0 || strcmp(relatives[i].winner.shape.key, shape.key) != 0)
+        /* No winner that is legal, under any pins, is replaced without a hearing. */
+        const struct shape_key *theirs = &relatives[i].winner.shape;
+        if (strcmp(theirs->key, shape.key) != 0 || strcmp(theirs->device, shape.device) != 0)
             continue;
         roster->essential = roster->queue.count;
         if (!roster->incumbent.config) roster->incumbent = relatives[i].winner;
@@ -73,6 +74,10 @@ kiln_status kiln_roster_open(const struct device *device, const struct binding *
     if (mandate->effort == EFFORT_BRIEF && !mandate->replace)
         look_for_lender(roster, &shape, relatives, related);
     return KILN_OK;
+}
+
+bool kiln_roster_bars_incumbent(const struct roster *roster) {
+    return roster->incumbent.config && rank_of(roster, roster->incumbent.config) < 0;
 }
 
 /* Where `config` sets the knob that `setting` does, or NULL. Both are spelt "knob=value,...". */

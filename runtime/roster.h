@@ -23,6 +23,9 @@ kiln_status kiln_roster_open(const struct device *device, const struct binding *
                              const struct mandate *mandate, struct arena *arena,
                              struct roster *roster);
 
+/* Whether the key has a winner that this search may not try. */
+bool kiln_roster_bars_incumbent(const struct roster *roster);
+
 /* Queues what looks promising in the light of `trials`. False if there is no more to try. */
 bool kiln_roster_extend(struct roster *roster, const struct trials *trials);
 

@@ -248,6 +248,13 @@ static kiln_status record(struct search *search, struct tuning *tuning) {
         if (trial->finalist && trial != won) kiln_batch_keep(search->batch, trial->config);
     }
     kiln_batch_keep(search->batch, won->config);
+    const struct winner *before = &search->roster.incumbent;
+    if (search->binding->config && kiln_roster_bars_incumbent(&search->roster) &&
+        before->microseconds < won->microseconds)
+        kiln_log(context, KILN_LOG_WARNING,
+                 "%s: %s (%.1f us) takes the place of %s (%.1f us), which config= rules out",
+                 search->binding->key, won->config, won->microseconds, before->config,
+                 before->microseconds);
     tuning->trials = search->trials;
     tuning->stored = kiln_store_put_winner(context->store, &tuning->winner, &search->trials,
                                            search->mandate->replace);

@@ -167,7 +167,6 @@ class Size(MockCase):
     def test_prune_drops_only_what_can_never_serve(self):
         self.kiln("tune", "test.valley", "width=1,3")
         self.kiln("tune", "test.segments")
-        self.sql("UPDATE winners SET space = 9 WHERE op = 'test.segments'")
         self.edit_op("<= p.width", "<= math.min(p.width, 2)")
         before = (self.folder / "kiln.db").read_bytes()
         planned = self.report("db", "prune", "--dry-run")
@@ -178,7 +177,22 @@ class Size(MockCase):
         self.assertEqual(self.sql("SELECT count(*) FROM winners JOIN binaries ON binaries.key = binary"), [(2,)])
         self.assertEqual(self.sql("SELECT count(DISTINCT key), (SELECT count(*) FROM binaries) FROM trials"), [(2, 3)])
         self.kiln("db", "verify", "test.valley", "width=1")
-        self.assertEqual(self.report("db", "prune", KILN_OP_PATH="")["winners_dropped"], [])
+
+    def test_prune_keeps_all_that_an_unknown_winner_might_need(self):
+        self.kiln("tune", "test.valley")
+        before = self.report("db", "list")
+        self.assertIn("1 winners cannot be judged", self.kiln("db", "prune", KILN_OP_PATH="").stderr)
+        self.sql("UPDATE winners SET space = space + 1")
+        self.kiln("db", "prune")
+        self.sql("UPDATE winners SET space = space - 1")
+        self.assertEqual(self.report("db", "list"), before)
+
+    def test_a_stale_winner_is_exported_with_the_binary_that_it_names(self):
+        self.kiln("tune", "test.valley")
+        self.edit_op("10 + distance", "30 + distance")
+        self.kiln("db", "export", "out.db", "--binaries")
+        named = self.sql("SELECT count(*) FROM winners JOIN binaries ON binaries.key = binary", db="out.db")
+        self.assertEqual(named, [(1,)])
 
     def test_the_cap_on_binaries_spares_the_winners(self):
         self.edit_op("local NAMES", 'local BALLAST = "// " .. ("x"):rep(200000)\nlocal NAMES')

@@ -172,6 +172,16 @@ class Resuming(MockCase):
             self.assertEqual(self.report("tune", "test.valley", "N=1,2", "--config", "a=1")["tuned"], tuned)
         self.assertEqual(keys(self.report("tune", "test.valley", "N=1..4"), "tuned"), valley(1, 2))
 
+    def test_pins_that_rule_out_a_faster_winner_say_so(self):
+        self.kiln("tune", "test.valley")
+        self.assertNotIn("warning", self.kiln("tune", "test.valley", "--config", "a=2").stderr)
+        self.assertIn("takes the place of a=2,b=2,c=2,d=2", self.kiln("tune", "test.valley", "--config", "a=1").stderr)
+
+    def test_a_winner_whose_scale_was_rounded_is_still_the_incumbent(self):
+        self.kiln("tune", "test.valley", "--effort", "exhaustive")
+        self.sql("UPDATE winners SET scale = scale + 1e-7")
+        self.assertEqual(self.report("tune", "test.valley", "--effort", "quick")["effort"], "exhaustive")
+
     def test_a_budget_goes_to_keys_with_no_winner_first(self):
         words = "tune", "test.valley", "N=1..4", "width=6"
         for done in 1, 2, 3:
