@@ -29,6 +29,10 @@ char *kiln_arena_copy(struct arena *arena, const void *bytes, size_t size) {
     return copy;
 }
 
+char *kiln_arena_text(struct arena *arena, const char *text) {
+    return kiln_arena_copy(arena, text, strlen(text));
+}
+
 char *kiln_arena_format(struct arena *arena, const char *format, ...) {
     va_list args;
     va_start(args, format);

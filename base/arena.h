@@ -11,6 +11,7 @@ struct arena {
 /* Each returns NULL when memory runs out. Allocations are zeroed, and copies end in a NUL. */
 void *kiln_arena_alloc(struct arena *arena, size_t count, size_t size);
 char *kiln_arena_copy(struct arena *arena, const void *bytes, size_t size);
+char *kiln_arena_text(struct arena *arena, const char *text);
 char *kiln_arena_format(struct arena *arena, const char *format, ...) KILN_PRINTF(2);
 
 /* Splits a list at any of `marks` into a NULL-terminated array, leaving out empty entries. */

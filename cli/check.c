@@ -1,7 +1,7 @@
 /* kiln check: configs against the op's reference. */
 #include "base/digest.h"
 #include "cli/job.h"
-#include "runtime/loader.h"
+#include "runtime/batch.h"
 #include "runtime/workbench.h"
 
 #include <math.h>

@@ -73,8 +73,7 @@ static void finish(struct crew *crew, const struct hand *hand) {
     bool cut = effort && strcmp(effort, cli_effort_names[EFFORT_BRIEF]) == 0;
     chore->state = errand->status ? CHORE_FAILED : cut ? CHORE_CUT_SHORT : CHORE_TUNED;
     chore->status = errand->status;
-    chore->failure =
-        kiln_arena_format(&crew->call->arena, "%s", chore->status ? errand->message : "");
+    chore->failure = kiln_arena_text(&crew->call->arena, chore->status ? errand->message : "");
     chore->report = json_incref(errand->report);
     if (!errand->lone) json_object_del(chore->report, "trials");
     if (chore->status && !errand->lone)

@@ -10,7 +10,10 @@
 /* Opens a file that must be there. That it will not do is bad input. */
 kiln_status cli_open(const char *path, enum tunedb_access access, struct tunedb **db);
 
-/* Opens the user's database for `work`, and names it at the head of any report. */
+/* Puts the path at the head of a report. */
+void cli_name_database(const char *path, json_t **report);
+
+/* Opens the user's database for `work`, and names it in any report. */
 kiln_status cli_with_db(struct invocation *call, json_t **report, enum tunedb_access how,
                         kiln_status (*work)(struct invocation *call, struct tunedb *db,
                                             json_t **report));

@@ -62,7 +62,7 @@ static kiln_status supply(struct export *export, const struct need *need,
     if (binary.bytes) return kiln_tunedb_put_binary(export->to, &binary, INFINITY);
 
     struct lack *lack = kiln_arena_alloc(arena, 1, sizeof *lack);
-    const char *source = kiln_arena_copy(arena, need->source, strlen(need->source));
+    const char *source = kiln_arena_text(arena, need->source);
     if (!lack || !source) return KILN_NO_MEMORY();
     *lack = (struct lack){.key = need->key,
                           .target = *target,

@@ -58,7 +58,7 @@ static kiln_status read_entries(json_t *header, const char *pick, char *data, si
     json_object_foreach (header, name, entry) {
         if (pick && json_object_size(header) > 1 && strcmp(name, pick) != 0) continue;
         kiln_arg *arg = &tensors->items[tensors->count++];
-        arg->name = kiln_arena_format(arena, "%s", pick ? pick : name);
+        arg->name = kiln_arena_text(arena, pick ? pick : name);
         KILN_TRY(arg->name ? read_entry(entry, data, held, arg) : KILN_NO_MEMORY());
     }
     return KILN_OK;

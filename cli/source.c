@@ -64,7 +64,7 @@ static void strip_line_marks(char *source) {
 kiln_status cli_emit(struct invocation *call, json_t **report) {
     struct emitted emitted;
     KILN_TRY(emit(call, &emitted));
-    char *source = kiln_arena_format(&call->arena, "%s", emitted.program.source);
+    char *source = kiln_arena_text(&call->arena, emitted.program.source);
     if (!source) return KILN_NO_MEMORY();
     if (!call->lines) strip_line_marks(source);
     if (call->json) {

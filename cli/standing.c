@@ -10,7 +10,7 @@ const char *const cli_standing_names[] = {"current", "stale", "unknown", "retire
 static kiln_status find(struct assessment *assessment, enum standing standing, const char *why,
                         struct arena *arena) {
     assessment->standing = standing;
-    assessment->why = kiln_arena_format(arena, "%s", why);
+    assessment->why = kiln_arena_text(arena, why);
     return assessment->why ? KILN_OK : KILN_NO_MEMORY();
 }
 

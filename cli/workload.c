@@ -44,9 +44,9 @@ static kiln_status describe(struct invocation *call, struct demand *demand, stru
         return KILN_BAD_INPUT("%s has a dimension of 0, so there is nothing to time",
                               binding.problem);
     if (binding.config) KILN_TRY(kiln_check_pins(call->context->generator, &binding));
-    demand->key = kiln_arena_format(&call->arena, "%s", binding.key);
+    demand->key = kiln_arena_text(&call->arena, binding.key);
     demand->space = binding.space_version;
-    demand->pins = binding.config ? kiln_arena_format(&call->arena, "%s", binding.config) : "";
+    demand->pins = binding.config ? kiln_arena_text(&call->arena, binding.config) : "";
     return demand->key && demand->pins ? KILN_OK : KILN_NO_MEMORY();
 }
 

@@ -3,7 +3,7 @@
 #define KILN_GENERATOR_COMPILER_H
 
 #include "base/digest.h"
-#include "generator/generator.h"
+#include "generator/target.h"
 
 /* One compilation. The caller sets the first two fields, zeroes the rest and frees the arena. */
 struct build {
@@ -18,22 +18,6 @@ struct build {
 };
 
 kiln_status kiln_compile(struct build *build);
-
-/* "sm_90a" for arch 90, "sm_80" for 80, and "host" for a simulated target. */
-struct target_name {
-    char text[16];
-};
-struct target_name kiln_target_name(const struct target *target);
-
-/* Reads "sm_90a", "sm_90" or "90". */
-kiln_status kiln_parse_arch(const char *text, int *arch);
-
-/* A whole target as text, and back. Databases store this, so it is a format. */
-struct target_text {
-    char text[256];
-};
-struct target_text kiln_spell_target(const struct target *target);
-bool kiln_read_target(const char *text, struct target *target);
 
 /* What tells whether a template still emits the source that a winner was timed with. */
 struct digest kiln_fingerprint(const char *source);

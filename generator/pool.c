@@ -34,8 +34,7 @@ static void fulfil(struct pool *pool, struct order *order) {
     pool->ran++;
     pthread_mutex_unlock(&pool->lock);
     order->status = kiln_compile(&order->build);
-    if (order->status)
-        order->message = kiln_arena_format(&order->build.arena, "%s", kiln_last_error());
+    if (order->status) order->message = kiln_arena_text(&order->build.arena, kiln_last_error());
     pthread_mutex_lock(&pool->lock);
     order->state = ORDER_DONE;
     pthread_cond_broadcast(&pool->changed);

@@ -36,7 +36,7 @@ static void close_device(struct device *device) {
     bool reachable = device->ops->enter(device, &switched) == KILN_OK;
     kiln_solutions_free(device);
     kiln_modules_free(device, reachable);
-    if (switched) device->ops->leave(device);
+    if (switched) device->ops->leave();
     device->ops->close(device);
 }
 
@@ -124,7 +124,7 @@ kiln_status kiln_enter(kiln_context *context, kiln_stream stream, struct visit *
 kiln_status kiln_leave(struct visit *visit, kiln_status status) {
     if (!visit->device) return status;
     visit->device->ops->swap_capture_mode(visit->capture_mode);
-    if (visit->switched) visit->device->ops->leave(visit->device);
+    if (visit->switched) visit->device->ops->leave();
     visit->device = NULL;
     return status;
 }

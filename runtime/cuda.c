@@ -27,7 +27,7 @@ static kiln_status cuda_enter(struct device *device, bool *switched) {
     return KILN_OK;
 }
 
-static void cuda_leave(struct device *device) {
+static void cuda_leave(void) {
     CUcontext popped = NULL;
     kiln_driver.CtxPopCurrent(&popped);
 }
@@ -50,7 +50,7 @@ static kiln_status cuda_load(struct device *device, const void *binary, size_t s
                      kiln_last_error());
 }
 
-static void cuda_unload(struct device *device, void *module) { kiln_driver.ModuleUnload(module); }
+static void cuda_unload(void *module) { kiln_driver.ModuleUnload(module); }
 
 static kiln_status cuda_find(struct device *device, void *module, const char *name, void **kernel) {
     int fixed = 0;
@@ -193,7 +193,7 @@ static const struct device_ops cuda_ops = {
 static kiln_status ordinal_of(CUcontext context, int *ordinal) {
     KILN_TRY(CU(CtxPushCurrent, context));
     kiln_status status = CU(CtxGetDevice, ordinal);
-    cuda_leave(NULL);
+    cuda_leave();
     return status;
 }
 

@@ -39,11 +39,11 @@ struct device;
 struct device_ops {
     /* Makes the device current. If that changed anything, `*switched` asks for a `leave`. */
     kiln_status (*enter)(struct device *device, bool *switched);
-    void (*leave)(struct device *device);
+    void (*leave)(void);
     void (*close)(struct device *device);
 
     kiln_status (*load)(struct device *device, const void *binary, size_t size, void **module);
-    void (*unload)(struct device *device, void *module);
+    void (*unload)(void *module);
     kiln_status (*find)(struct device *device, void *module, const char *name, void **kernel);
 
     kiln_status (*encode)(const struct tiling *tiling, struct descriptor *descriptor);

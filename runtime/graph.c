@@ -40,7 +40,7 @@ kiln_status kiln_graph_launch(const kiln_graph *graph, kiln_stream stream) {
     bool switched = false;
     KILN_TRY(device->ops->enter(device, &switched));
     kiln_status status = device->ops->replay(graph->recorded, stream);
-    if (switched) device->ops->leave(device);
+    if (switched) device->ops->leave();
     return status;
 }
 

@@ -54,7 +54,7 @@ static kiln_status host_load(struct device *device, const void *binary, size_t s
     return status;
 }
 
-static void host_unload(struct device *device, void *module) { dlclose(module); }
+static void host_unload(void *module) { dlclose(module); }
 
 static kiln_status host_find(struct device *device, void *module, const char *name, void **kernel) {
     char symbol[256];

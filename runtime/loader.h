@@ -3,43 +3,43 @@
 #ifndef KILN_RUNTIME_LOADER_H
 #define KILN_RUNTIME_LOADER_H
 
+#include "generator/compiler.h"
 #include "runtime/context.h"
+#include "tunedb/tunedb.h"
 
 /* Generates one program and loads it for the life of the context. */
 kiln_status kiln_prepare(const struct visit *visit, const struct binding *binding,
                          enum program_kind kind, const char *config, struct arena *arena,
                          struct program *program);
 
-/* The plans of many configs, which compile on all cores while the first ones are in use. */
-struct batch;
-
-/* It compiles ahead until `deadline`, on kiln_now's clock, and then only on demand. With a deadline
- * of 0 it compiles nothing, and a config whose binary is not at hand is KILN_ERROR_UNAVAILABLE.
- * End the batch even if this fails. */
-kiln_status kiln_batch_start(const struct visit *visit, const struct binding *binding,
-                             double deadline, struct batch **batch);
-
-/* Says which configs will be loaded next, and starts on as many as keep the cores busy. A config's
- * text must outlast the batch. */
-void kiln_batch_foresee(struct batch *batch, const char *const *configs, int count);
-
-/* Whether loading a config would start no further compile. */
-bool kiln_batch_under_way(struct batch *batch, const char *config);
-
-/* Waits for one config's program, which lasts as long as the batch. */
-kiln_status kiln_batch_load(struct batch *batch, const char *config,
-                            const struct program **program);
-
-/* Keeps a loaded config's kernels beyond the batch, and stores their binary. */
-void kiln_batch_keep(struct batch *batch, const char *config);
-
-/* Stores every binary that it has compiled and loaded, but for the one of `except`. */
-void kiln_batch_store(struct batch *batch, const char *except);
-
-/* Unloads what was not kept, none of which may still be running. Takes NULL. */
-void kiln_batch_end(struct batch *batch);
-
 /* Forgets a device's modules, unloading them if the device could be entered. */
 void kiln_modules_free(struct device *device, bool unload);
+
+/* ---- The same in steps, for a batch ---------------------------------------------------------- */
+
+/* A distinct source, on its way to being loaded. */
+struct unit {
+    struct digest key;
+    const char *source;
+    struct binary binary;
+    bool fresh; /* the binary is in no database yet */
+    void *handle;
+    struct module *unkept; /* ready for the device's list, while the unit still owns the handle */
+};
+
+/* Says whether the source is at hand with no compiler. */
+bool kiln_unit_find(struct unit *unit, struct device *device, struct arena *arena);
+
+/* Otherwise it takes a copy of what a compiler made. */
+kiln_status kiln_unit_adopt(struct unit *unit, const struct build *build, struct arena *arena);
+
+kiln_status kiln_unit_load(struct unit *unit, struct device *device, struct arena *arena);
+
+/* Points a program's steps at a loaded unit's kernels. */
+kiln_status kiln_unit_kernels(const struct unit *unit, struct device *device,
+                              struct program *program);
+
+/* Leaves it loaded for the life of the device, and stores its binary. */
+void kiln_unit_keep(struct unit *unit, struct device *device);
 
 #endif

@@ -61,7 +61,7 @@ static kiln_status copy_options(const kiln_options *given, kiln_options *options
 static const char *database_path(struct arena *arena, const char *given) {
     const char *path = given ? given : kiln_env("KILN_DB", NULL);
     const char *cache = kiln_env("XDG_CACHE_HOME", NULL), *home = kiln_env("HOME", NULL);
-    if (path) return kiln_arena_format(arena, "%s", path);
+    if (path) return kiln_arena_text(arena, path);
     if (cache) return kiln_arena_format(arena, "%s/kiln/kiln.db", cache);
     return home ? kiln_arena_format(arena, "%s/.cache/kiln/kiln.db", home) : "";
 }
@@ -84,7 +84,7 @@ kiln_status kiln_options_settle(const kiln_options *given, struct arena *arena,
                                 kiln_options *options, struct device_choice *choice) {
     KILN_TRY(copy_options(given, options));
     KILN_TRY(check_folders(arena, options->op_path));
-    options->device = kiln_arena_format(arena, "%s", options->device ? options->device : "cuda");
+    options->device = kiln_arena_text(arena, options->device ? options->device : "cuda");
     options->database = database_path(arena, options->database);
     options->shipped = search_path(arena, options->shipped, "KILN_DB_PATH");
     options->op_path = search_path(arena, options->op_path, "KILN_OP_PATH");

@@ -21,7 +21,7 @@ static kiln_status fill_plan(kiln_plan *plan, const struct visit *visit, const c
     const kiln_context *context = visit->device->context;
     const struct binding *binding = &plan->binding;
     KILN_TRY(kiln_bind(context, problem, args, count, 0, &plan->arena, &plan->binding));
-    plan->problem = kiln_arena_format(&plan->arena, "%s", problem);
+    plan->problem = kiln_arena_text(&plan->arena, problem);
     if (!plan->problem) return KILN_NO_MEMORY();
 
     struct frame frame;
@@ -94,7 +94,7 @@ kiln_status kiln_launch(const kiln_plan *plan, const kiln_arg *args, size_t coun
     bool switched = false;
     KILN_TRY(device->ops->enter(device, &switched));
     kiln_status status = kiln_execute(device, program, &frame, workspace, stream);
-    if (switched) device->ops->leave(device);
+    if (switched) device->ops->leave();
     return status;
 }
 

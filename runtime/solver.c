@@ -42,8 +42,8 @@ static kiln_status publish(struct quest *quest, const struct solution **solution
     struct device *device = quest->visit->device;
     struct solution *draft = &quest->draft;
     struct solution *made = kiln_arena_alloc(&draft->arena, 1, sizeof *made);
-    draft->key = kiln_arena_format(&draft->arena, "%s", quest->binding->key);
-    const char *pins = kiln_arena_format(&draft->arena, "%s", draft->pins);
+    draft->key = kiln_arena_text(&draft->arena, quest->binding->key);
+    const char *pins = kiln_arena_text(&draft->arena, draft->pins);
     if (!made || !draft->key || !pins) return KILN_NO_MEMORY();
     pthread_mutex_lock(&device->context->lock);
     *solution = remembered(quest, draft->provisional);
@@ -64,7 +64,7 @@ static kiln_status adopt(struct quest *quest, const char *config, kiln_origin or
     KILN_TRY(
         kiln_prepare(quest->visit, quest->binding, kind, config, &draft->arena, &draft->program));
     draft->origin = origin;
-    draft->config = kiln_arena_format(&draft->arena, "%s", config);
+    draft->config = kiln_arena_text(&draft->arena, config);
     return draft->config ? KILN_OK : KILN_NO_MEMORY();
 }
 

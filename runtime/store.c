@@ -50,7 +50,7 @@ kiln_status kiln_store_create(kiln_context *context, struct store **store) {
 
     char pretuned[PATH_MAX];
     if (!find_pretuned(pretuned)) return KILN_OK;
-    made->files[made->count++].path = kiln_arena_format(&made->arena, "%s", pretuned);
+    made->files[made->count++].path = kiln_arena_text(&made->arena, pretuned);
     return made->files[count].path ? KILN_OK : KILN_NO_MEMORY();
 }
 

@@ -5,8 +5,8 @@
 
 #include "base/system.h"
 #include "generator/compiler.h"
+#include "runtime/batch.h"
 #include "runtime/inspect.h"
-#include "runtime/loader.h"
 #include "runtime/referee.h"
 #include "runtime/roster.h"
 
@@ -68,7 +68,7 @@ static kiln_status load(struct search *search, const char *config, const struct 
 /* A candidate's failure is its own, unless it has taken the process with it. */
 static kiln_status reject(struct search *search, struct trial *trial, kiln_status status) {
     const struct visit *visit = search->visit;
-    const char *rejection = kiln_arena_format(search->arena, "%s", kiln_last_error());
+    const char *rejection = kiln_arena_text(search->arena, kiln_last_error());
     if (!rejection) return KILN_NO_MEMORY();
     *trial = (struct trial){.config = trial->config, .rejection = rejection, .error = trial->error};
     announce(search, trial);
@@ -207,14 +207,13 @@ static kiln_status describe(struct search *search, const struct trial *won, stru
     *winner = (struct winner){
         .shape = kiln_shape_key(device, search->binding),
         .config = won->config,
-        .fingerprint =
-            kiln_arena_format(search->arena, "%s", kiln_fingerprint(program->source).hex),
-        .binary = kiln_arena_format(search->arena, "%s",
-                                    kiln_binary_key(program->source, &device->target).hex),
+        .fingerprint = kiln_arena_text(search->arena, kiln_fingerprint(program->source).hex),
+        .binary =
+            kiln_arena_text(search->arena, kiln_binary_key(program->source, &device->target).hex),
         .problem = pins ? kiln_arena_format(search->arena, "%s config=\"%s\"",
                                             search->binding->problem, pins)
                         : search->binding->problem,
-        .target = kiln_arena_format(search->arena, "%s", kiln_spell_target(&device->target).text),
+        .target = kiln_arena_text(search->arena, kiln_spell_target(&device->target).text),
         .effort = search->cut_short ? EFFORT_BRIEF : search->mandate->effort,
         .microseconds = won->microseconds,
         .floor_microseconds = 1e6 * cost.seconds,

@@ -60,4 +60,8 @@ kiln_status kiln_sql_run(struct tunedb *db, struct results *results, const char 
 /* Runs several, which take and return nothing. */
 kiln_status kiln_sql_script(struct tunedb *db, const char *statements);
 
+/* Refuses a file that is not Kiln's, and brings an older one to today's format: in place if it is
+ * writable, and otherwise as a copy in memory. */
+kiln_status kiln_sql_conform(struct tunedb *db);
+
 #endif
