@@ -4,7 +4,7 @@ import itertools
 import json
 import shutil
 
-from harness import TESTS, MockCase, main
+from harness import ROOT, TESTS, MockCase, main
 
 BEST = "a=2,b=2,c=2,d=2"
 
@@ -204,6 +204,16 @@ class Size(MockCase):
             self.assertEqual((len(kept), kept[-1][0][-1]), (winners, note))
         self.kiln("tune", "test.valley", "--db", "none.db", KILN_DB_LIMIT="0")
         self.assertEqual(self.report("db", "list", "--db", "none.db")["binaries"], 0)
+
+
+class Pretuned(MockCase):
+    def test_every_committed_winner_serves_a_key_of_the_workload(self):
+        folder = ROOT / "tunedb/pretuned"
+        added = self.report("db", "import", *folder.glob("*.json"))["added"]
+        self.assertGreater(added, 0)
+        report = self.report("db", "verify")
+        self.assertEqual((report["checked"], report["retired"]), (added, 0))
+        self.assertEqual(self.report("db", "export", "a.json", "--workload", folder / "workload.txt")["winners"], added)
 
 
 class Releases(MockCase):
