@@ -12,7 +12,7 @@
 local cuda = require "lib.template"
 local expr = require "lib.expr"
 
-local format = { GROUP = 64, GRANULE = 256 }
+local format = { GRANULE = 256 }
 
 -- Rows are sorted within segments. Longer ones skip more taps, but scatter the gather beyond L2.
 format.SEGMENT = 1 << 18

@@ -8,6 +8,7 @@ local dtype = require "lib.dtype"
 local expr = require "lib.expr"
 local machine = require "event.machine"
 local runs = require "event.runs"
+local slice = require "event.slice"
 local sums = require "event.sums"
 local walk = require "event.walk"
 
@@ -164,7 +165,7 @@ function mail.shape(p, c, slices, senders)
     return {
         slices = slices, range = range, senders = senders, letters = letters, starts = starts, packet = packet,
         room = math.ceil(most / letters + most * w.members / p.n_conn / w.capacity) + w.rounds - 1,
-        walk = w, sending = packet + w.shared + 4 * w.threads, shared = sums.bytes(p, range) + w.shared,
+        walk = w, sending = packet + w.shared + 4 * w.threads, shared = slice.bytes(p, range) + w.shared,
     }
 end
 
@@ -189,7 +190,7 @@ function mail.plan(plan, p, c, m)
         holes[name] = counts and "" or text
     end
     walk.include(plan, m.walk)
-    sums.include_slice(plan, c, m.range)
+    slice.include(plan, c, m.range)
     runs.include(plan, {
         carries = counts and "nothing" or "amounts", width = counts and 8 or 16 // dtype.size[sums.type(p)],
         length = math.min(m.walk.synapses, m.letters) / m.slices, count = m.senders, threads = threads,

@@ -8,6 +8,7 @@ local expr = require "lib.expr"
 local layout = require "event.layout"
 local machine = require "event.machine"
 local runs = require "event.runs"
+local slice = require "event.slice"
 local sums = require "event.sums"
 local walk = require "event.walk"
 
@@ -75,13 +76,13 @@ function slices.shape(p, c, count, parts)
     })
     return {
         slices = count, range = range, parts = parts, cluster = rawget(c, "cluster") or 1, walk = w,
-        shared = sums.bytes(p, range) + w.shared,
+        shared = slice.bytes(p, range) + w.shared,
     }
 end
 
 local function include_layout(plan, p, c, s)
     walk.include_list(plan, s.walk)
-    sums.include_slice(plan, c, s.range)
+    slice.include(plan, c, s.range)
     layout.include(plan)
     runs.include(plan, {
         carries = p.binary and "nothing" or "drive", width = 8, length = p.n_conn / s.slices,
@@ -92,7 +93,7 @@ end
 
 local function include_table(plan, c, s)
     walk.include(plan, s.walk)
-    sums.include_slice(plan, c, s.range)
+    slice.include(plan, c, s.range)
     return FROM_TABLE
 end
 

@@ -7,6 +7,7 @@ local mail = require "event.scatter_mail"
 local rows = require "event.scatter_rows"
 local signature = require "event.signature"
 local slices = require "event.scatter_slices"
+local slice = require "event.slice"
 local sums = require "event.sums"
 local trial = require "event.trial"
 local walk = require "event.walk"
@@ -47,7 +48,7 @@ space.knobs = {
 
 local function count_slices(p, c, threads)
     local room = (p.target.shared_per_block - walk.list_bytes(threads) & ~15) // dtype.size[sums.type(p)]
-    local fewest = expr.ceil_div(p.n_post, room - sums.SPARE) --[[@as integer]]
+    local fewest = expr.ceil_div(p.n_post, room - slice.SPARE) --[[@as integer]]
     if rawget(c, "sorted") then
         if c.slices > layout.bins(p).count then return nil, "the layout has too few bins" end
         return c.slices

@@ -72,7 +72,8 @@ end)
 function verbs.cost(request)
     local call, target = bind(request), complete_target(request.target)
     local work = call.op.cost.work(faces.view(call, target, faces.actual), request.tally)
-    local rate = (target.flops_per_cycle[work.unit] or target.flops_per_cycle.f32) * target.multiprocessors * target.hertz
+    local per_cycle = target.flops_per_cycle[work.unit] or target.flops_per_cycle.f32
+    local rate = per_cycle * target.multiprocessors * target.hertz
     local seconds = math.max(work.flops / rate, work.bytes / target.bytes_per_second)
     return { flops = work.flops, bytes = work.bytes, seconds = seconds }
 end

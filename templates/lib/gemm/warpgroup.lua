@@ -119,7 +119,7 @@ end
 ---@return integer
 function warpgroup.registers(unit, columns) return math.max(48, columns // 2 + (unit == "tf32" and 48 or 32)) end
 
----For a block that has a multiprocessor to itself: a whole warpgroup loads, and hands its spare registers to the others.
+---For a block with a multiprocessor to itself: a whole warpgroup loads, and hands its spare registers to the others.
 ---@param groups integer that multiply
 ---@param kept integer registers, by a thread that loads
 ---@return string give its first statement

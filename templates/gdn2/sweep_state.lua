@@ -1,0 +1,134 @@
+-- A warp's columns of the state, and what a chunk does to them.
+local cuda = require "lib.template"
+
+return cuda [[
+    // A warp's columns of a state, by channels.
+    struct State {
+        static constexpr int steps = ceil_div(K, 16);
+        Block blocks[tall][steps];
+        int column;  // the first of this lane's run
+
+        // Calls visit(offset, element) for each channel that the lane has, where element(j) is in column j of its run.
+        template <class Visit> __device__ __forceinline__ void each_channel(Visit visit) {
+            #pragma unroll
+            for (int n = 0; n < 4 * steps; n++) {
+                const int first = n / 2 * 8, c = first + threadIdx.x % 4 * 2 + n % 2;
+                auto element = [&](int j) -> f32& { return blocks[j / 2][n / 4].sums[n / 2 % 2][j % 2 * 2 + n % 2]; };
+                if (first < K && column < V) visit(c * V + column, element);
+            }
+        }
+
+        // Null stands for zeros.
+        __device__ __forceinline__ State(int slice, const f32* from)
+            : blocks{}, column(slice * width + threadIdx.x / 32 * columns + threadIdx.x % 32 / 4 * run) {
+            if (from) each_channel([&](int offset, auto element) {
+                const auto x = load<Vector<f32, run>>(from + offset);
+                #pragma unroll
+                for (int j = 0; j < run; j++) element(j) = x[j];
+            });
+        }
+        __device__ __forceinline__ void store_whole(f32* to) {
+            if (to) each_channel([&](int offset, auto element) {
+                Vector<f32, run> x;
+                #pragma unroll
+                for (int j = 0; j < run; j++) x[j] = element(j);
+                store(to + offset, x);
+            });
+        }
+
+        // A copy in halves, as [steps][pairs of columns][lane % 4] Operands.
+        __device__ __forceinline__ void store_rounded(Vector<u32, 4>* copies, i64 number) {
+            constexpr int pairs = ceil_div(V, 16) * 8;
+            auto* const to = copies + number * (steps * pairs * 4) + column / 2 * 4 + threadIdx.x % 4;
+            #pragma unroll
+            for (int n = 0; n < tall * steps; n++)
+                if (column / 2 < pairs)
+                    store_global(to + (n / tall * pairs + n % tall) * 4,
+                                 bit_cast<Vector<u32, 4>>(blocks[n % tall][n / tall].left()));
+        }
+
+        // sums += state' * factors', and with `both` the same for others.
+        template <bool both>
+        __device__ __forceinline__ void read(const Factors& factors, Block (&sums)[tall], const Factors& others,
+                                             Block (&other_sums)[tall]) const {
+            Block odd[tall] = {};  // which halves the chain that the next chunk waits for
+            #pragma unroll
+            for (int step = 0; step < steps; step++) {
+                const Operand right = factors.right<false>(step), other = both ? others.right<false>(step) : right;
+                #pragma unroll
+                for (int m = 0; m < tall; m++) {
+                    const Operand left = blocks[m][step].left();
+                    (step % 2 && tall == 1 ? odd : sums)[m].add(left, right);
+                    if (both) other_sums[m].add(left, other);
+                }
+            }
+            if (tall == 1) sums[0] = make_block([&](int r, int i) { return sums[0].at(r, i) + odd[0].at(r, i); });
+        }
+
+        __device__ __forceinline__ void fade(const Record& record) {
+            #pragma unroll
+            for (int step = 0; step < steps; step++) {
+                const auto decay = load<Vector<f32, 4>>(record.decay[step / 2][threadIdx.x % 4] + step % 2 * 4);
+                #pragma unroll
+                for (int n = 0; n < 8 * tall; n++)
+                    blocks[n / 8][step].sums[n / 4 % 2][n % 4] *= decay[n / 4 % 2 * 2 + n % 2];
+            }
+        }
+
+        __device__ __forceinline__ void fade(const f32* log_decay) {
+            each_channel([&](int offset, auto element) {
+                const f32 decay = quick_exp(log_decay[offset / V]);
+                #pragma unroll
+                for (int j = 0; j < run; j++) element(j) *= decay;
+            });
+        }
+
+        // state' += rows' * factors
+        __device__ __forceinline__ void add(const Block (&rows)[tall], const Factors& factors) {
+            #pragma unroll
+            for (int step = 0; step < steps; step++) {
+                const Operand right = factors.right<true>(step);
+                #pragma unroll
+                for (int m = 0; m < tall; m++) blocks[m][step].add(rows[m].left(), right);
+            }
+        }
+
+        // Writes what Slab::read would give, to rows that start at the lane's run.
+        __device__ __forceinline__ void write(const Rows<dtype>& to, int first, int length, Block (&rows)[tall]) const {
+            #pragma unroll
+            for (int i = 0; i < 4; i++) {
+                const int t = first + threadIdx.x % 4 * 4 + i;
+                Vector<u32, tall> words;
+                #pragma unroll
+                for (int m = 0; m < tall; m++) words[m] = pack(rows[m].at(0, i), rows[m].at(1, i));
+                if (t < length && (V % width == 0 || column < V)) store(to[t], words);
+            }
+        }
+
+        // Takes a chunk forward, and with `answer` finds its output.
+        template <bool answer>
+        __device__ __forceinline__ void advance(const Stage& stage, Block (&updates)[tall], Block (&outputs)[tall]) {
+            Block news[tall], gates[tall];
+            stage.values.read(news);
+            stage.writes.read(gates);
+            multiply(news, gates);
+            read<answer>(stage.record.probes, news, stage.record.queries, outputs);
+            mix<true>(updates, news, stage.record.solve);
+            fade(stage.record);
+            add(updates, stage.record.keys);
+            if (answer) mix<true>(outputs, updates, stage.record.scores);
+        }
+
+        static __device__ __forceinline__ void multiply(Block (&x)[tall], Block (&y)[tall]) {
+            #pragma unroll
+            for (int m = 0; m < tall; m++)
+                x[m] = make_block([&](int r, int i) { return x[m].at(r, i) * y[m].at(r, i); });
+        }
+        template <bool down>
+        static __device__ __forceinline__ void mix(Block (&sums)[tall], const Block (&rows)[tall], const Square& by) {
+            const Operand right = by.right<down>();
+            #pragma unroll
+            for (int m = 0; m < tall; m++) sums[m].add(rows[m].left(), right);
+        }
+    };
+]]
