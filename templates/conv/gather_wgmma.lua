@@ -167,7 +167,7 @@ return {
         holes.stock_shelves = holes.stock and STOCK_SHELVES(holes) or {}
         holes.find_shelf = holes.stock and FIND_SHELF(holes) or {}
         holes.give, holes.take = {}, {}
-        if holes.g.hook and c.tile_m == 256 and c.producers == 4 and holes.s.resident == 1 then -- spares a spill
+        if holes.g.hook and c.tile_m == 256 and c.producers == 4 and holes.s.resident == 1 then -- or it spills
             holes.give, holes.take = warpgroup.hand_over(c.tile_m // warpgroup.ROWS, PRODUCER_REGISTERS)
         end
         return KERNEL(holes)
