@@ -113,7 +113,7 @@ local FIND_SHELF = cuda [[
     char* const shelf = a_tile + ring.keep(warp / ${s.shelves}) + warp % ${s.shelves} * ${s.shelf.bytes};
 ]]
 
-local PRODUCER_REGISTERS = 64
+local PRODUCER_REGISTERS = 64 -- the largest block hands over the rest, or its epilogue would spill
 
 ---Shelves for all consumers in at most a lap of the ring, and how many go in a stage: as many as hold all that they can.
 local function shelve(c, hook, run, stage_bytes)
@@ -167,7 +167,7 @@ return {
         holes.stock_shelves = holes.stock and STOCK_SHELVES(holes) or {}
         holes.find_shelf = holes.stock and FIND_SHELF(holes) or {}
         holes.give, holes.take = {}, {}
-        if holes.g.hook and c.tile_m == 256 and c.producers == 4 and holes.s.resident == 1 then -- or it spills
+        if holes.g.hook and c.tile_m == 256 and c.producers == 4 and holes.s.resident == 1 then
             holes.give, holes.take = warpgroup.hand_over(c.tile_m // warpgroup.ROWS, PRODUCER_REGISTERS)
         end
         return KERNEL(holes)

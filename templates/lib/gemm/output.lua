@@ -109,7 +109,8 @@ local FINISH_THREADS = 256
 ---@return Code? stock starts the copies to the `shelf`, if it is of use. It takes the same names, and no sum's value
 return function(plan, spec)
     local rows, columns = expr.parse(spec.rows, function(name) return plan.p[name] end)[1], plan.p[spec.columns]
-    local fused, shelved, stock, take = spec.hook, 0, {} --[[@as Text]], {} --[[@as Text]]
+    ---@type Hook?, integer, Text, Text
+    local fused, shelved, stock, take = spec.hook, 0, {}, {}
     local holes = { rows = spec.rows, columns = spec.columns, partial_width = math.min(4, columns & -columns) }
     if fused then
         plan:include(require "lib.gemm.sums")
