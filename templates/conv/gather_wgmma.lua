@@ -115,7 +115,7 @@ local FIND_SHELF = cuda [[
 
 local PRODUCER_REGISTERS = 64 -- the largest block hands over the rest, or its epilogue would spill
 
----Shelves for all consumers in at most a lap of the ring, and how many go in a stage: as many as hold all that they can.
+---Shelves for all consumers in at most a lap of the ring, and how many go in a stage: as many as lose no room by it.
 local function shelve(c, hook, run, stage_bytes)
     local warps = c.tile_m // 16
     local function fit(shelves) return shelf.fit(hook, run, c.tile_n // 2 // run, stage_bytes // shelves) end
