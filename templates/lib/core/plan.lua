@@ -17,6 +17,7 @@ local faces = require "lib.core.call"
 ---@field value Int?
 ---@field bytes Int? of a pointer's memory, if it is packed
 ---@field dtype string? of its elements
+---@field of string? what a scope's pointer points into
 
 ---@class Kernel
 ---@field name string
@@ -167,8 +168,8 @@ function Plan:kernel(kernel)
 end
 
 local LOOP = cuda [[
-    for (i64 position = i64(blockIdx.x) * blockDim.x + threadIdx.x; position < ${count};
-         position += i64(gridDim.x) * blockDim.x) {
+    const i64 first_ = i64(blockIdx.x) * blockDim.x + threadIdx.x, step_ = i64(gridDim.x) * blockDim.x;
+    for (i64 position = first_; position < ${count}; position += step_) {
         ${indices}
         ${body}
     }
@@ -245,9 +246,6 @@ end
 
 ---@class Plan
 ---@field outer Plan? of a scope
-
----@class Parameter
----@field of string? what a scope's pointer points into
 
 ---The same plan, but with arguments, pointers and tensor maps that only its own kernels see, and that
 ---hide the plan's. So one kernel can be launched several times, on different memory.
