@@ -156,7 +156,10 @@ function template.identifiers(text, names)
     names = names or {}
     local code, in_comment
     for _, line in ipairs(lines_of(text) or error("expected text or code", 2)) do
-        code, in_comment = bare(line.text, in_comment)
+        code = line.text
+        if in_comment or code:find("/", 1, true) or code:find('"', 1, true) then
+            code, in_comment = bare(code, in_comment)
+        end
         if code:find(".", 1, true) then code = code:gsub("([%w_)%]])%.[%a_][%w_]*", "%1") end
         for name in code:gmatch "[%a_][%w_]*" do
             names[name] = true
