@@ -100,14 +100,12 @@ function engines.wgmma(r, needs)
         if taken < needs.registers then return nil, "it needs too many registers" end
         s.resident, s.give, s.take = 1, give, take
     end
-    local other = (needs.other_bytes or 0) + BARRIER_BYTES
-    local function stages()
-        return (target.shared_per_multiprocessor // s.resident - 1024 - other) // needs.stage_bytes
-    end
+    s.shared = (needs.other_bytes or 0) + BARRIER_BYTES
+    local function stages() return block.spare_bytes(target, s, s.resident) // needs.stage_bytes end
     if stages() < 4 then s.resident = 1 end
     s.stages = math.min(stages(), MAX_STAGES)
     if s.stages < 3 then return nil, "it needs too much shared memory" end
-    s.shared = s.stages * needs.stage_bytes + other
+    s.shared = s.shared + s.stages * needs.stage_bytes
     return s
 end
 
