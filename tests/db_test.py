@@ -177,6 +177,7 @@ class Size(MockCase):
         self.assertEqual(self.sql("SELECT count(*) FROM winners JOIN binaries ON binaries.key = binary"), [(2,)])
         self.assertEqual(self.sql("SELECT count(DISTINCT key), (SELECT count(*) FROM binaries) FROM trials"), [(2, 3)])
         self.kiln("db", "verify", "test.valley", "width=1")
+        self.assertEqual(self.report("db", "prune", KILN_OP_PATH="")["winners_dropped"], [])
 
     def test_prune_keeps_all_that_an_unknown_winner_might_need(self):
         self.kiln("tune", "test.valley")
