@@ -39,7 +39,7 @@ local KERNEL = cuda [[
     constexpr u32 clusters_n = ceil_div(ceil_div(columns, tile_n) * shares, cluster_n);
     const u32 block_row = (blockIdx.x / cluster / clusters_n * cluster_m + blockIdx.x % cluster_m) * tile_m;
     const u32 stream = blockIdx.x / cluster % clusters_n * cluster_n + blockIdx.x % cluster_n;
-    const u32 warp = warp_shuffle(threadIdx.x / 32, 0);  // which tells the compiler that it is uniform
+    const u32 warp = uniform_warp();
     if (warp >= consumers / 32) {
         ${s.give}
         if (threadIdx.x == consumers) {

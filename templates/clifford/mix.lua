@@ -79,7 +79,7 @@ local WGMMA = cuda [[
 
     ${jobs}
     const u32 all_work = sizeof matrices * tiles_m * tiles_n * cluster;
-    const u32 warp = warp_shuffle(threadIdx.x / 32, 0);  // which tells the compiler that it is uniform
+    const u32 warp = uniform_warp();
     if (warp >= consumers / 32) {
         ${s.give}
         if (threadIdx.x != consumers) return;

@@ -23,10 +23,9 @@ local KERNEL = cuda [[
 
     ${locate}
 
-    const u32 warp_row = threadIdx.x / 32 / (tile_n / warp_n) * warp_m;
-    const u32 warp_column = threadIdx.x / 32 % (tile_n / warp_n) * warp_n;
+    const Corner warp = warp_corner<warp_m, warp_n, tile_n>();
     auto multiply = [&](Sums& into, u32 first, u32 count) {
-        const char *const a = a_tile + warp_row * row_bytes, *const b = b_tile + warp_column * row_bytes;
+        const char *const a = a_tile + warp.row * row_bytes, *const b = b_tile + warp.column * row_bytes;
         pipeline<stages, a_bytes + b_bytes>(into, a, b, count, [&](u32 stage, u32 tile) {
             const char* const image = image_of(first + min(tile, count - 1));
             #pragma unroll
@@ -36,7 +35,7 @@ local KERNEL = cuda [[
         });
     };
 
-    const u32 sums_row = place.row + warp_row, sums_column = place.column + warp_column;
+    const u32 sums_row = place.row + warp.row, sums_column = place.column + warp.column;
     ${corner}
     Sums sums;
     ${seed}
@@ -62,7 +61,7 @@ local CORNER = cuda [[
 
 local WRITE = cuda [[
     sums.each_run([](u32 row) { return row; }, sums_column, [&](int row, u32 column, auto& values) {
-        if (row < rows_left) write_run<${width}>(corner + row * target_stride1, column, columns, values);
+        if (row < rows_left) store_run<${width}, true>(corner + row * target_stride1, column, columns, values);
     });
 ]]
 

@@ -53,7 +53,7 @@ local KERNEL = cuda [[
             sums.each_run([](u32 row) { return row; }, sums_column, [&](u32 row, u32 column, auto& values) {
                 if (sums_row + row >= height) return;
                 ${add}
-                write_run<${part_width}>(part + row * width, column, width, values);
+                store_run<${part_width}, true>(part + row * width, column, width, values);
             });
         }
     };
@@ -77,12 +77,11 @@ local MMA = cuda [[
     constexpr u32 warp_m = ${s.warp_m}, warp_n = ${s.warp_n};
     using InputLoader = TileLoader<tile_k, Left::row_bytes, ${s.threads}, ${input_piece}>;
     using GradLoader = TileLoader<tile_k, Right::row_bytes, ${s.threads}, ${grad_piece}>;
-    const u32 warp_row = threadIdx.x / 32 / (tile_n / warp_n) * warp_m;
-    const u32 warp_column = threadIdx.x / 32 % (tile_n / warp_n) * warp_n;
+    const Corner warp = warp_corner<warp_m, warp_n, tile_n>();
     await_previous();
 
-    auto fresh = [&] { return ${sums}<warp_m, warp_n, Left, Right>(warp_row, warp_column); };
-    each_matrix(fresh, block_row + warp_row, block_column + warp_column, [&](auto& sums, u32 first, u32 count) {
+    auto fresh = [&] { return ${sums}<warp_m, warp_n, Left, Right>(warp.row, warp.column); };
+    each_matrix(fresh, block_row + warp.row, block_column + warp.column, [&](auto& sums, u32 first, u32 count) {
         pipeline<stages, stage_bytes>(sums, a_tile, b_tile, count, [&](u32 stage, u32 tile) {
             const u32 at = first + min(tile, count - 1), link = at / link_tiles, first_row = at % link_tiles * tile_k;
             const int left = tile < count ? rows - first_row : 0;
@@ -108,7 +107,7 @@ local WGMMA = cuda [[
     feed.open();
     await_previous();
 
-    const u32 warp = warp_shuffle(threadIdx.x / 32, 0);  // which tells the compiler that it is uniform
+    const u32 warp = uniform_warp();
     if (warp >= consumers / 32) {
         ${s.give}
         ${turn}

@@ -29,8 +29,7 @@ local KERNEL = cuda [[
     constexpr u32 tiles_n = ceil_div(columns, tile_n);
     const u32 splits = split_k, split = blockIdx.x / tiles_n % splits, block_column = blockIdx.x % tiles_n * tile_n;
     const Map map{${map}, u32(${g.rows}), blockIdx.x / tiles_n / splits * tile_m};
-    const u32 warp_row = threadIdx.x / 32 / (tile_n / warp_n) * warp_m;
-    const u32 warp_column = threadIdx.x / 32 % (tile_n / warp_n) * warp_n;
+    const Corner warp = warp_corner<warp_m, warp_n, tile_n>();
     const u32 sources = ${g.sources}, source_pitch = ${g.source}_stride0 * sizeof(dtype);
 
     let_next_start();
@@ -74,12 +73,12 @@ local KERNEL = cuda [[
                 return Piece{tap_weight + i64(column) * (V * depth), real};
             });
         };
-        pipeline<stages, stage_bytes>(sums, a_tile + warp_row * row_bytes, b_tile + warp_column * row_bytes,
+        pipeline<stages, stage_bytes>(sums, a_tile + warp.row * row_bytes, b_tile + warp.column * row_bytes,
                                       end_tile - first_tile, fill);
     }
 
-    auto place_row = [&](u32 row) { return map(warp_row + row); };
-    const u32 sums_column = block_column + warp_column;
+    auto place_row = [&](u32 row) { return map(warp.row + row); };
+    const u32 sums_column = block_column + warp.column;
     ${write}
 ]]
 

@@ -34,7 +34,7 @@ local KERNEL = cuda [[
         const u32 taps = map.taps(window);
         return taps & warp_ballot(lanes_before(taps) % splits == split);
     };
-    const u32 warp = warp_shuffle(threadIdx.x / 32, 0);  // which tells the compiler that it is uniform
+    const u32 warp = uniform_warp();
 
     if (warp >= consumers / 32) {
         ${give}

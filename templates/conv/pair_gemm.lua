@@ -69,8 +69,8 @@ local KERNEL = cuda [[
     ${main_loop}
 
     // A tap with one worker needs no second sum.
-    auto place_row = [&](u32 row) { return block_row + warp_row + row; };
-    const u32 sums_column = block_column + warp_column;
+    auto place_row = [&](u32 row) { return block_row + warp.row + row; };
+    const u32 sums_column = block_column + warp.column;
     if (phases == 1 && share.crew_size == 1) {
         widen_runs<sizeof(dtype) == 2>(sums).each_run(place_row, sums_column, [&](i64 o, u32 i, auto& values) {
             if (o < Co) store_run<${width}>(grad_weight + (o * V + share.v) * Ci, i, Ci, values);
@@ -85,25 +85,25 @@ local KERNEL = cuda [[
 local MAIN_LOOP = {
     mma = cuda [[
         constexpr u32 warp_m = ${s.warp_m}, warp_n = ${s.warp_n};
-        const u32 warp_row = threadIdx.x / 32 / (tile_n / warp_n) * warp_m;
-        const u32 warp_column = threadIdx.x / 32 % (tile_n / warp_n) * warp_n;
-        WarpTile<warp_m, warp_n, A, B> sums(warp_row, warp_column);
+        const Corner warp = warp_corner<warp_m, warp_n, tile_n>();
+        WarpTile<warp_m, warp_n, A, B> sums(warp.row, warp.column);
         pipeline<stages, stage_bytes>(sums, a_tile, b_tile, share.tiles, fill);
     ]],
     wgmma = cuda [[
         Ring<stages, stage_bytes> ring(pairs + 2 * stages, loaders, threads - loaders);
-        const u32 warp = warp_shuffle(threadIdx.x / 32, 0);  // which tells the compiler that it is uniform
-        if (warp >= (threads - loaders) / 32) {
+        const u32 number = uniform_warp();
+        if (number >= (threads - loaders) / 32) {
             #pragma unroll 1
             for (u32 tile = 0; tile < share.tiles; tile++)
                 ring.produce([&](u32 stage, Barrier&) { fill(stage, tile); });
             return ring.finish();
         }
-        const u32 warp_row = 16 * warp, warp_column = 0;
+        const Corner warp{16 * number, 0};
+        const u32 panel = number / 4 * A::panel_bytes;
         GroupTile<A, B> sums;
         #pragma unroll 1
         for (u32 tile = 0; tile < share.tiles; tile++)
-            ring.consume([&](u32 stage) { sums.multiply(a_tile + stage + warp / 4 * A::panel_bytes, b_tile + stage); });
+            ring.consume([&](u32 stage) { sums.multiply(a_tile + stage + panel, b_tile + stage); });
     ]],
 }
 
@@ -128,11 +128,7 @@ local FINISH = cuda [[
             for (u32 j = 0; j < width; j++) values[j] += part[j];
         }
     }
-    #pragma unroll
-    for (u32 reach = per_warp; reach < 32; reach *= 2) {
-        #pragma unroll
-        for (u32 j = 0; j < width; j++) values[j] += warp_shuffle(values[j], threadIdx.x ^ reach);
-    }
+    sum_each_over_lanes<slices, per_warp>(values);
     if (wanted < items && slice == 0 && !done) store_run<${width}>(grad_weight + (i64(o) * V + v) * Ci, i, Ci, values);
 ]]
 

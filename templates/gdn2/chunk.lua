@@ -6,17 +6,6 @@ local cuda = require "lib.template"
 
 local chunk = { TOKENS = 16 }
 
-local EXP = {
-    ptx = cuda [[
-        // Within 2 + 1.2 |x| units in the last place, and 0 below -87.
-        __device__ __forceinline__ f32 quick_exp(f32 x) {
-            asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(x) : "f"(x * 1.44269504f));
-            return x;
-        }
-    ]],
-    plain = cuda [[ inline f32 quick_exp(f32 x) { return x < -87.3f ? 0 : exp2f(x * 1.44269504f); } ]],
-}
-
 local BLOCKS = cuda [[
     constexpr int chunk_tokens = 16, levels = 4;
 
@@ -147,7 +136,6 @@ local UNPACK = {
 ---@param plan Plan
 function chunk.include(plan)
     plan:include(require "lib.gemm.tile")
-    plan:include(EXP)
     plan:include(BLOCKS { dtype = plan.p.dtype, unpack = UNPACK[plan.p.dtype] })
 end
 

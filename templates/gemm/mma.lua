@@ -14,8 +14,7 @@ local KERNEL = cuda [[
     char* const b_tile = a_tile + tile_m * row_bytes;
 
     const Job<tile_m, tile_n, tile_k> job(blockIdx.x, M, split_k);
-    const u32 warp_row = threadIdx.x / 32 / (tile_n / warp_n) * warp_m;
-    const u32 warp_column = threadIdx.x / 32 % (tile_n / warp_n) * warp_n;
+    const Corner warp = warp_corner<warp_m, warp_n, tile_n>();
     const u32 rows_left = M - job.row, end_k = min((job.first + job.tiles) * tile_k, u32(K));
     const dtype* const a_corner = ${a.name} + i64(job.batch) * ${a.plane} + i64(job.row) * ${a.pitch};
     const dtype* const b_plane = b + i64(job.batch) * ${b.plane};
@@ -37,12 +36,12 @@ local KERNEL = cuda [[
         sync_block();
     };
     let_next_start();
-    pipeline<stages, stage_bytes>(product, a_tile + warp_row * row_bytes, b_start, job.tiles, fill, landed);
+    pipeline<stages, stage_bytes>(product, a_tile + warp.row * row_bytes, b_start, job.tiles, fill, landed);
 
     auto place_row = [&](u32 row) -> i64 {
-        return warp_row + row < rows_left ? i64(job.batch) * M + job.row + warp_row + row : i64(B) * M;
+        return warp.row + row < rows_left ? i64(job.batch) * M + job.row + warp.row + row : i64(B) * M;
     };
-    const u32 split = job.split, sums_column = job.column + warp_column;
+    const u32 split = job.split, sums_column = job.column + warp.column;
     ${write}
 ]]
 
@@ -51,7 +50,7 @@ local B_SIDE = {
         using Sums = WarpTile<warp_m, warp_n, row_bytes, ${s.run}>;
         using ColumnLoader = TileLoader<tile_n, row_bytes, threads, ${s.b_piece}, Sums>;
         Sums product;
-        const char* const b_start = b_tile + warp_column * row_bytes;
+        const char* const b_start = b_tile + warp.column * row_bytes;
         auto fill_b = [&](char* tile, u32 first_k) {
             const u32 k = first_k + ColumnLoader::column_byte() / sizeof(dtype);
             ColumnLoader::fill(tile, [&](int column) {
@@ -63,7 +62,7 @@ local B_SIDE = {
     kn = cuda [[
         using Columns = Panels<tile_k, tile_n * sizeof(dtype)>;
         using ColumnLoader = TileLoader<tile_k, Columns::row_bytes, threads, ${s.b_piece}>;
-        WarpTile<warp_m, warp_n, row_bytes, Columns> product(warp_column);
+        WarpTile<warp_m, warp_n, row_bytes, Columns> product(warp.column);
         const char* const b_start = b_tile;
         const char* const b_corner = (const char*)(b_plane + job.column) + ColumnLoader::column_byte();
         auto fill_b = [&](char* tile, u32 first_k) {

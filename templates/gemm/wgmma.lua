@@ -26,7 +26,7 @@ local KERNEL = cuda [[
     let_next_start();
 
     const u32 first_job = blockIdx.x / cluster, job_step = gridDim.x / cluster, own_row = blockIdx.x % cluster * tile_m;
-    const u32 warp = warp_shuffle(threadIdx.x / 32, 0);  // which tells the compiler that it is uniform
+    const u32 warp = uniform_warp();
     if (warp >= consumers / 32) {
         ${s.give}
         if (threadIdx.x != consumers) return;

@@ -32,7 +32,7 @@ local FINISH = cuda [[
     f32 sum = 0;
     for (i64 part = threadIdx.x; part < column_blocks; part += 32)
         sum += column_parts[blockIdx.x * column_blocks + part];
-    for (u32 reach = 16; reach; reach /= 2) sum += warp_shuffle(sum, threadIdx.x ^ reach);
+    sum = sum_over_lanes<32>(sum);
     if (threadIdx.x == 0) ${into}[blockIdx.x] = ${dtype}(sum);
 ]]
 

@@ -80,11 +80,7 @@ local ROW_BLOCK = cuda [[
         template <u32 count> static __device__ __forceinline__ void total(f32 (&sums)[count], f32* exchange) {
             static_assert(count <= 32);
             constexpr u32 warps = lanes / 32;
-            #pragma unroll
-            for (u32 reach = (warps ? 32 : lanes) / 2; reach; reach /= 2) {
-                #pragma unroll
-                for (u32 i = 0; i < count; i++) sums[i] += warp_shuffle(sums[i], threadIdx.x ^ reach);
-            }
+            sum_each_over_lanes<warps ? 32 : lanes>(sums);
             if constexpr (warps > 1) {
                 #pragma unroll
                 for (u32 i = 0; i < count; i++)

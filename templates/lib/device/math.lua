@@ -38,14 +38,21 @@ return {
             }
         ]],
         plain = cuda [[
-            inline f32 quick_exp2(f32 x) { return exp2f(x); }
+            inline f32 quick_exp2(f32 x) { return x < -126 ? 0 : exp2f(x); }
             inline f32 quick_inverse(f32 x) { return 1 / x; }
+        ]],
+    },
+    {
+        names = "quick_exp",
+        both = cuda [[
+            // Within 2 + 1.2 |x| units in the last place, and 0 below -87.4.
+            __device__ __forceinline__ f32 quick_exp(f32 x) { return quick_exp2(x * 1.44269504f); }
         ]],
     },
     {
         names = "logistic",
         both = cuda [[
-            __device__ __forceinline__ f32 logistic(f32 x) { return quick_inverse(1 + quick_exp2(-1.44269504f * x)); }
+            __device__ __forceinline__ f32 logistic(f32 x) { return quick_inverse(1 + quick_exp(-x)); }
             __device__ __forceinline__ f64 logistic(f64 x) { return 1 / (1 + exp(-x)); }
         ]],
     },

@@ -114,13 +114,29 @@ return {
         ]],
     },
     {
-        names = "sum_over_lanes",
+        names = "uniform_warp",
+        both = cuda [[
+            // This warp's number in a block of one dimension, in a way that tells the compiler that its lanes agree.
+            __device__ __forceinline__ u32 uniform_warp() { return warp_shuffle(threadIdx.x / 32, 0); }
+        ]],
+    },
+    {
+        names = "sum_over_lanes sum_each_over_lanes",
         both = cuda [[
             // Over `lanes` lanes that lie `apart`. Each gets the same bits.
             template <int lanes, int apart = 1, class T> __device__ __forceinline__ T sum_over_lanes(T x) {
                 #pragma unroll
                 for (int reach = apart; reach < lanes * apart; reach *= 2) x += warp_shuffle(x, threadIdx.x ^ reach);
                 return x;
+            }
+            // Several at once, in place.
+            template <int lanes, int apart = 1, class T, int count>
+            __device__ __forceinline__ void sum_each_over_lanes(T (&xs)[count]) {
+                #pragma unroll
+                for (int reach = apart; reach < lanes * apart; reach *= 2) {
+                    #pragma unroll
+                    for (int i = 0; i < count; i++) xs[i] += warp_shuffle(xs[i], threadIdx.x ^ reach);
+                }
             }
         ]],
     },

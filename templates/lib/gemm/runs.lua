@@ -1,4 +1,4 @@
--- Moves the sums of lib/gemm/sums.lua from and to global memory. Sums that add to an output start from it: after the
+-- Loads the sums of lib/gemm/sums.lua from global memory. Sums that add to an output start from it: after the
 -- main loop, each load would have to wait for the store before it.
 local cuda = require "lib.template"
 
@@ -18,19 +18,6 @@ local RUNS = cuda [[
                 #pragma unroll
                 for (u32 i = 0; i < run; i++) fragments.sums[r / 2][j + i / 2][r % 2 * 2 + i % 2] = values[i];
             }
-        }
-    }
-
-    // As store_run, where no store may be split.
-    template <u32 width, class Element, u32 count>
-    __device__ __forceinline__ void write_run(Element* row, u32 column, u32 columns, const f32 (&values)[count]) {
-        constexpr u32 step = width < count ? width : count;
-        #pragma unroll
-        for (u32 i = 0; i < count; i += step) {
-            Vector<Element, step> rounded;
-            #pragma unroll
-            for (u32 j = 0; j < step; j++) rounded[j] = Element(values[i + j]);
-            if (column + i < columns) store_global(row + column + i, rounded);
         }
     }
 

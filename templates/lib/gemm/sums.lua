@@ -36,6 +36,15 @@ local SUMS = cuda [[
         }
     };
 
+    // Where a warp's Fragments start in its block's tile.
+    struct Corner {
+        u32 row, column;
+    };
+    template <u32 rows, u32 columns, u32 tile_columns> __device__ __forceinline__ Corner warp_corner() {
+        constexpr u32 across = tile_columns / columns;
+        return {threadIdx.x / 32 / across * rows, threadIdx.x / 32 % across * columns};
+    }
+
     // Turns runs of 2 into runs of 8, if wanted and possible, by transposing among each four lanes.
     template <bool wanted, u32 rows, u32 columns>
     __device__ __forceinline__ auto widen_runs(const Fragments<rows, columns, 2>& narrow) {
@@ -57,7 +66,8 @@ local SUMS = cuda [[
     }
 
     // Rounds and stores those of `values` that fall within a row of `columns`, `width` at a time.
-    template <u32 width, class Element, u32 count>
+    // With `whole`, the compiler may not split a store.
+    template <u32 width, bool whole = false, class Element, u32 count>
     __device__ __forceinline__ void store_run(Element* row, u32 column, u32 columns, const f32 (&values)[count]) {
         constexpr u32 step = width < count ? width : count;
         #pragma unroll
@@ -65,7 +75,9 @@ local SUMS = cuda [[
             Vector<Element, step> rounded;
             #pragma unroll
             for (u32 j = 0; j < step; j++) rounded[j] = Element(values[i + j]);
-            if (column + i < columns) store(row + column + i, rounded);
+            if (column + i >= columns) continue;
+            if constexpr (whole) store_global(row + column + i, rounded);
+            else store(row + column + i, rounded);
         }
     }
 ]]
