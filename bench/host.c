@@ -1,10 +1,10 @@
 /* What Kiln costs the host: a first call with an empty database, and each warm launch beyond its
  * bare cuLaunchKernelEx calls. It reaches into the driver table to learn what those calls are. */
+#include "base/summary.h"
 #include "base/system.h"
 #include "bench/must.h"
 #include "runtime/driver.h"
 #include "runtime/plan.h"
-#include "runtime/workbench.h"
 
 #include <stdio.h>
 #include <stdlib.h>

@@ -1,7 +1,7 @@
 /* How long the database takes to answer with 100,000 winners in it. Needs no GPU. */
+#include "base/summary.h"
 #include "base/system.h"
 #include "bench/must.h"
-#include "runtime/workbench.h"
 #include "tunedb/tunedb.h"
 
 #include <stdio.h>

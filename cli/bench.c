@@ -1,4 +1,5 @@
 /* kiln bench. */
+#include "base/summary.h"
 #include "cli/job.h"
 #include "runtime/inspect.h"
 #include "runtime/solver.h"

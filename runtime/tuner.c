@@ -3,6 +3,7 @@
  * interleaved rounds, so that a drifting clock hurts all alike. */
 #include "runtime/tuner.h"
 
+#include "base/summary.h"
 #include "base/system.h"
 #include "generator/compiler.h"
 #include "runtime/batch.h"

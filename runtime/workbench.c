@@ -2,6 +2,7 @@
 
 #include "base/digest.h"
 #include "base/tensor.h"
+#include "runtime/fence.h"
 #include "runtime/inspect.h"
 #include "runtime/loader.h"
 
@@ -10,20 +11,12 @@
 #include <string.h>
 
 enum {
-    GUARD_BYTES = 4096,
-    GUARD = 0x5a,
     FLOAT_POISON = 0xff,     /* a NaN in every float dtype */
     INTEGER_POISON = 0xa5,   /* not -1, which is a common result */
     WORKSPACE_POISON = 0x7f, /* huge, as a float and as an index */
     WORST_ELEMENT = 8,       /* tolerances of the largest value, by which one element may be off */
     MAX_LANES = 1 << 14,
     WATCHED_BYTES = 1 << 18 /* at the start of each sampled input */
-};
-
-/* Device memory between two guard bands. */
-struct fenced {
-    char *block, *data;
-    size_t bytes;
 };
 
 struct output {
@@ -55,39 +48,8 @@ struct workbench {
     struct arena arena;
 };
 
-static kiln_status fill(const struct visit *visit, void *memory, int byte, size_t bytes) {
-    return bytes ? visit->device->ops->fill(memory, byte, bytes, visit->stream) : KILN_OK;
-}
-
 static kiln_status copy(const struct visit *visit, void *to, const void *from, size_t bytes) {
     return bytes ? visit->device->ops->copy(to, from, bytes, visit->stream) : KILN_OK;
-}
-
-static kiln_status fence(const struct visit *visit, size_t bytes, size_t shift,
-                         struct fenced *out) {
-    KILN_TRY(kiln_acquire(visit, bytes + shift + 2 * (size_t)GUARD_BYTES, (void **)&out->block));
-    out->data = out->block + GUARD_BYTES + shift;
-    out->bytes = bytes;
-    return KILN_OK;
-}
-
-static kiln_status poison(const struct visit *visit, const struct fenced *memory, int byte) {
-    KILN_TRY(fill(visit, memory->data - GUARD_BYTES, GUARD, GUARD_BYTES));
-    KILN_TRY(fill(visit, memory->data, byte, memory->bytes));
-    return fill(visit, memory->data + memory->bytes, GUARD, GUARD_BYTES);
-}
-
-static kiln_status check_guards(const struct visit *visit, const struct fenced *memory,
-                                const char *name) {
-    unsigned char bands[2][GUARD_BYTES];
-    KILN_TRY(kiln_transfer(visit, bands[0], memory->data - GUARD_BYTES, GUARD_BYTES));
-    KILN_TRY(kiln_transfer(visit, bands[1], memory->data + memory->bytes, GUARD_BYTES));
-    for (int side = 0; side < 2; side++)
-        for (int i = 0; i < GUARD_BYTES; i++)
-            if (bands[side][i] != GUARD)
-                return KILN_FAIL(KILN_ERROR_MISMATCH, "it wrote %s %s",
-                                 side ? "past the end of" : "before the start of", name);
-    return KILN_OK;
 }
 
 /* Memory for a slot, aligned no better than the key promises. */
@@ -96,7 +58,7 @@ static kiln_status fence_slot(struct workbench *bench, int s, struct fenced *out
     size_t promised = (size_t)bench->binding->variables[0].min.integer,
            least = (size_t)bench->binding->slots[s].least_align;
     size_t shift = (promised > least ? promised : least) % 16;
-    KILN_TRY(fence(bench->visit, kiln_tensor_bytes(&tensor), shift, out));
+    KILN_TRY(kiln_fence(bench->visit, kiln_tensor_bytes(&tensor), shift, out));
     bench->frame.data[s] = out->data;
     return KILN_OK;
 }
@@ -111,7 +73,8 @@ static kiln_status seal(struct workbench *bench, int s, struct digest *digest) {
 
 static kiln_status write_sample(struct workbench *bench) {
     for (int s = 0; s < bench->binding->slot_count; s++)
-        if (bench->samples[s].block) KILN_TRY(poison(bench->visit, &bench->samples[s], 0));
+        if (bench->samples[s].block)
+            KILN_TRY(kiln_fence_poison(bench->visit, &bench->samples[s], 0));
     KILN_TRY(kiln_run_program(bench->visit, &bench->sample, &bench->frame, NULL, 0));
     for (int s = 0; bench->sealed && s < bench->binding->slot_count; s++)
         if (bench->samples[s].block) KILN_TRY(seal(bench, s, &bench->seals[s]));
@@ -125,7 +88,7 @@ static kiln_status check_sample(struct workbench *bench) {
         struct digest now;
         if (!bench->samples[s].block) continue;
         KILN_TRY(seal(bench, s, &now));
-        kiln_status guards = check_guards(bench->visit, &bench->samples[s], name);
+        kiln_status guards = kiln_fence_check(bench->visit, &bench->samples[s], name);
         if (guards != KILN_ERROR_MISMATCH) KILN_TRY(guards);
         if (!guards && strcmp(now.hex, bench->seals[s].hex) == 0) continue;
         KILN_TRY(write_sample(bench));
@@ -162,7 +125,7 @@ static kiln_status reset_outputs(struct workbench *bench) {
         const struct slot *slot = &bench->binding->slots[s];
         const struct output *output = &bench->outputs[s];
         if (slot->role == KILN_ROLE_IN) continue;
-        KILN_TRY(poison(bench->visit, &output->own, poison_for(slot)));
+        KILN_TRY(kiln_fence_poison(bench->visit, &output->own, poison_for(slot)));
         if (slot->role == KILN_ROLE_INOUT)
             KILN_TRY(copy(bench->visit, output->own.data, output->initial, output->own.bytes));
     }
@@ -214,16 +177,16 @@ static kiln_status run_fenced(struct workbench *bench, const struct program *pro
     struct fenced workspace = {0};
     size_t bytes = 0;
     KILN_TRY(kiln_workspace_bytes(program, &bench->frame, &bytes));
-    KILN_TRY(fence(visit, bytes, 0, &workspace));
-    kiln_status status = poison(visit, &workspace, WORKSPACE_POISON);
+    KILN_TRY(kiln_fence(visit, bytes, 0, &workspace));
+    kiln_status status = kiln_fence_poison(visit, &workspace, WORKSPACE_POISON);
     if (!status) status = reset_outputs(bench);
     if (!status)
         status = kiln_execute(visit->device, program, &bench->frame, workspace.data, visit->stream);
     if (!status) status = check_sample(bench);
-    if (!status) status = check_guards(visit, &workspace, "the workspace");
+    if (!status) status = kiln_fence_check(visit, &workspace, "the workspace");
     for (int s = 0; !status && s < bench->binding->slot_count; s++)
         if (bench->outputs[s].own.block)
-            status = check_guards(visit, &bench->outputs[s].own, bench->binding->slots[s].name);
+            status = kiln_fence_check(visit, &bench->outputs[s].own, bench->binding->slots[s].name);
     bench->breached |= status == KILN_ERROR_MISMATCH;
     kiln_release(visit, workspace.block);
     return status;
@@ -360,16 +323,4 @@ kiln_status kiln_workbench_time(struct workbench *bench, const struct program *p
     kiln_status status = visit->device->ops->time(&timing, visit->stream, microseconds, count);
     kiln_release(visit, work.workspace);
     return status;
-}
-
-static int ascending(const void *a, const void *b) {
-    double x = *(const double *)a, y = *(const double *)b;
-    return (x > y) - (x < y);
-}
-
-struct summary kiln_summarize(double *samples, int count) {
-    qsort(samples, (size_t)count, sizeof *samples, ascending);
-    double median = (samples[(count - 1) / 2] + samples[count / 2]) / 2;
-    double range = samples[count - 1 - count / 4] - samples[count / 4];
-    return (struct summary){median, median > 0 ? range / median : 0};
 }

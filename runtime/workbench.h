@@ -37,12 +37,4 @@ bool kiln_workbench_breached(const struct workbench *bench);
 kiln_status kiln_workbench_time(struct workbench *bench, const struct program *program,
                                 double *microseconds, int count);
 
-struct summary {
-    double median;
-    double spread; /* the interquartile range, over the median */
-};
-
-/* Sorts the samples. */
-struct summary kiln_summarize(double *samples, int count);
-
 #endif

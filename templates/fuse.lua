@@ -6,6 +6,7 @@ local dtype = require "lib.dtype"
 local errors = require "lib.errors"
 local expr = require "lib.expr"
 local graph = require "lib.fuse.graph"
+local infer = require "lib.fuse.infer"
 local kernel = require "lib.fuse.kernel"
 local lists = require "lib.lists"
 local reference = require "lib.fuse.reference"
@@ -80,7 +81,7 @@ function op.specialize(asked)
     end
     local rows = take(asked, { "B", type = "int", min = 0 })
     local function leads(declared, axis) return axis == 1 and declared.shape[1] == first.shape[1] and "B" or nil end
-    local fusion = signature.trace(asked, {
+    local fusion = infer(asked, {
         expressions = { (signature.expression(asked, "fn", "copy")) },
         sizes = { B = rows or first and first.shape[1] or USUAL_ROWS },
         float = float or "f32",

@@ -2,6 +2,7 @@
 -- one feature of one row.
 local algebra_of = require "clifford.algebra"
 local cuda = require "lib.template"
+local lists = require "lib.lists"
 
 local ALGEBRA = cuda [[
     // ${name} has D blades in G grades, and P paths. A plane is the terms of one blade on one path.
@@ -85,19 +86,6 @@ local BLADE = cuda [[
 
 local arithmetic = {}
 
----A number for each item of a list, as the inside of an array's braces.
----@generic T
----@param list T[]
----@param value fun(item: T): integer
----@return string
-function arithmetic.listed(list, value)
-    local values = {}
-    for i, item in ipairs(list) do
-        values[i] = value(item)
-    end
-    return table.concat(values, ", ")
-end
-
 ---A plane as a CUDA expression.
 ---@param plane Plane
 ---@param product string a format, for the numbers of a term's two blades
@@ -131,7 +119,7 @@ function arithmetic.include(plan)
     for k, blade in ipairs(algebra.blades) do
         forward[k], backward[k] = blade_code(blade, k - 1, false), blade_code(blade, k - 1, true)
     end
-    local function tabulate(name, list, value) return TABLE { name = name, values = arithmetic.listed(list, value) } end
+    local function tabulate(name, list, value) return TABLE { name = name, values = lists.spelled(list, value) } end
     plan:include(ALGEBRA {
         name = algebra.name, blades = #algebra.blades, grades = #algebra.grades, paths = #algebra.paths,
         gate = plan.p.gate, forward = forward, backward = backward,

@@ -1,5 +1,6 @@
 -- What the matrix products of this family share: the two engines' footprints, and a model of their time.
-local block = require "lib.gemm.block"
+local block = require "lib.block"
+local engine = require "lib.gemm.engine"
 local warp = require "lib.gemm.warp"
 local warpgroup = require "lib.gemm.warpgroup"
 
@@ -22,8 +23,8 @@ local engines = {}
 
 ---@type Knob[]
 engines.knobs = {
-    { "engine", { "mma", "wgmma" }, doc = "mma.sync (FMAs for exact f32), or on sm_90 wgmma" },
-    { "cluster", { 1, 2 }, when = function(c) return c.engine == "wgmma" end, doc = "blocks that share an operand" },
+    engine.KNOB,
+    { "cluster", { 1, 2 }, when = engine.is_wgmma, doc = "blocks that share an operand" },
 }
 
 local LOADER_REGISTERS, MAX_STAGES, BARRIER_BYTES = 40, 12, 512
@@ -65,11 +66,11 @@ end
 ---@param views View[] that the copy engine must read
 ---@return string? why wgmma cannot serve
 function engines.against_wgmma(r, views)
-    if r.p.target.arch ~= 90 then return "wgmma needs sm_90" end
-    if r.unit == "f32" then return "wgmma has no exact f32" end
+    local align = 16
     for _, view in ipairs(views) do
-        if view.align < 16 then return "wgmma needs rows that are aligned to 16 bytes" end
+        align = math.min(align, view.align)
     end
+    return warpgroup.objection(r.p.target, r.unit, align)
 end
 
 ---The registers of a thread that holds a GroupTile, and seeds and stores it.

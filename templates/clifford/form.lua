@@ -2,11 +2,11 @@
 --
 -- form_wgmma.lua does so at full speed, for up to 16 blades. Elsewhere a block of mix_mma.lua takes
 -- one blade, and its threads form each tile of a plane from global memory.
-local arithmetic = require "clifford.arithmetic"
 local cuda = require "lib.template"
 local engines = require "clifford.engines"
 local expr = require "lib.expr"
 local form_wgmma = require "clifford.form_wgmma"
+local lists = require "lib.lists"
 local mix_mma = require "clifford.mix_mma"
 local recipe = require "clifford.recipe"
 
@@ -91,9 +91,9 @@ local function tables(algebra)
         terms[n], first_terms[n + 1] = table.concat(listed, " "), count
     end
     return {
-        first_planes = arithmetic.listed(algebra.blades, function(blade) return blade.planes[1].number end)
+        first_planes = lists.spelled(algebra.blades, function(blade) return blade.planes[1].number end)
             .. ", " .. #algebra.planes,
-        paths = arithmetic.listed(algebra.planes, function(plane) return plane.path end),
+        paths = lists.spelled(algebra.planes, function(plane) return plane.path end),
         first_terms = table.concat(first_terms, ", "),
         terms = terms,
     }
@@ -143,7 +143,7 @@ local function launch(plan, r, spec, s, opens)
         own.images, own.piece, own.gate = holes.images, holes.piece, spec.gates and "f32(gate[i]) * " or ""
         own.read_gate = spec.gates and "const Some gate = read(gates, gates_stride1, pass);" or {}
         holes.locate = LOCATE(own)
-        kernel.body = mix_mma.body(plan, r.unit, holes, opens)
+        kernel.body = mix_mma.body(plan, r.unit, holes)
     else
         kernel.body = form_wgmma.body(scope, r, spec, holes, opens)
     end

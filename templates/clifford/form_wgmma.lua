@@ -3,11 +3,11 @@
 --
 -- A warpgroup forms a batch of planes in registers, as A operands of wgmma, while the tensor cores work on the batch
 -- before. form_schedule.lua writes that code.
-local arithmetic = require "clifford.arithmetic"
-local block = require "lib.gemm.block"
 local cuda = require "lib.template"
 local engines = require "clifford.engines"
 local expr = require "lib.expr"
+local lists = require "lib.lists"
+local precision = require "lib.gemm.precision"
 local recipe = require "clifford.recipe"
 local schedule = require "clifford.form_schedule"
 local stage_weights = require "clifford.weights"
@@ -170,7 +170,7 @@ local form_wgmma = {}
 ---@param r Recipe
 ---@param terms integer of the longest sum
 ---@return boolean
-function form_wgmma.serves(r, terms) return #r.algebra.blades <= MOST_BLADES and terms <= block.LONGEST_SUM end
+function form_wgmma.serves(r, terms) return #r.algebra.blades <= MOST_BLADES and terms <= precision.LONGEST_SUM end
 
 ---@param r Recipe
 ---@param spec Form
@@ -223,7 +223,7 @@ function form_wgmma.body(scope, r, spec, holes, opens)
     end
     for team, stream in ipairs(streams) do
         schedule.pad(stream, s.images)
-        local entries = arithmetic.listed(stream, function(slice) return 2 * slice.path + slice.step end)
+        local entries = lists.spelled(stream, function(slice) return 2 * slice.path + slice.step end)
         listed[team] = "{" .. entries .. "},"
         holes.teams[team] = TEAM {
             team = team - 1,

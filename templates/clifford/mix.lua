@@ -1,10 +1,10 @@
 -- The step that mixes features: each plane of one view, times its matrix of weights, is a plane of another.
-local arithmetic = require "clifford.arithmetic"
-local block = require "lib.gemm.block"
 local cuda = require "lib.template"
 local engines = require "clifford.engines"
 local expr = require "lib.expr"
+local lists = require "lib.lists"
 local mix_mma = require "clifford.mix_mma"
+local precision = require "lib.gemm.precision"
 local recipe = require "clifford.recipe"
 local warpgroup = require "lib.gemm.warpgroup"
 
@@ -150,7 +150,7 @@ local function derive(r, spec, c)
     local against = engines.against_wgmma(r, { spec.from })
     if against then return nil, against end
     if tile_m < warpgroup.ROWS then return nil, "wgmma takes 64 rows at a time" end
-    if spec.from.columns > block.LONGEST_SUM then return nil, "so long a sum is for mma" end
+    if spec.from.columns > precision.LONGEST_SUM then return nil, "so long a sum is for mma" end
     local s, why = engines.wgmma(r, {
         groups = tile_m // warpgroup.ROWS, registers = engines.group_registers(tile_n), loader_registers = 32,
         stage_bytes = (tile_m + tile_n) * 128,
@@ -170,11 +170,11 @@ local function launch(plan, r, spec, s, opens, turned)
     if opens then mix_mma.stage_weights(plan, r.unit, spec.weight, holes, turned) end
     holes.jobs = JOBS {
         images = holes.images, cluster = s.cluster,
-        sources = arithmetic.listed(spec.links, function(link) return turned and link.output or link.input end),
-        matrices = arithmetic.listed(spec.links, function(link) return link.matrix end),
+        sources = lists.spelled(spec.links, function(link) return turned and link.output or link.input end),
+        matrices = lists.spelled(spec.links, function(link) return link.matrix end),
     }
     local adds = spec.accumulates and s.engine == "wgmma" and to.dtype == "f32" and to.align == 16
-    local fetch = spec.accumulates and not adds and FETCH_TARGET:format(to.align // to.size)
+    local fetch = spec.accumulates and not adds and FETCH_TARGET:format(to.width)
         or spec.bias and FETCH_BIAS:format(spec.bias.planes, spec.bias.of)
     holes.seed = fetch and SEED { fetch = fetch } or {}
     recipe.pass_view(scope, "target", to)
@@ -184,9 +184,9 @@ local function launch(plan, r, spec, s, opens, turned)
     if s.engine == "mma" then
         recipe.pass_view(scope, "source", from)
         holes.locate = LOCATE_MMA(holes)
-        kernel.body = mix_mma.body(plan, r.unit, holes, opens)
+        kernel.body = mix_mma.body(plan, r.unit, holes)
     else
-        if opens then warpgroup.include(plan, r.unit, "along", s.tile_n, holes.sums) end
+        warpgroup.include(plan, r.unit, "along", s.tile_n, holes.sums)
         plan:include(require "lib.gemm.feed")
         recipe.pass_map(scope, "source", from, { planes = 1, rows = s.tile_m, row_bytes = s.row_bytes })
         holes.prefetch, holes.write = adds and PREFETCH or {}, adds and ADD or holes.write

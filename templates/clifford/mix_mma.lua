@@ -1,10 +1,10 @@
 -- A tile of rows times staged weights on mma.sync, or on FMAs for exact f32: the engine for every card, size and
 -- alignment. Where the rows come from is the caller's affair.
-local block = require "lib.gemm.block"
 local cuda = require "lib.template"
 local dtype = require "lib.dtype"
 local engines = require "clifford.engines"
 local expr = require "lib.expr"
+local precision = require "lib.gemm.precision"
 local stage_weights = require "clifford.weights"
 local warp = require "lib.gemm.warp"
 
@@ -82,7 +82,7 @@ local mix_mma = {}
 function mix_mma.derive(r, tile_m, tile_n, terms)
     local s, why = engines.mma(r, tile_m, tile_n)
     if not s then return nil, why end
-    s.in_parts = terms > block.LONGEST_SUM
+    s.in_parts = terms > precision.LONGEST_SUM
     if s.in_parts and s.warp_m * s.warp_n > 32 * 32 then return nil, "so long a sum needs a smaller tile" end
     return s
 end
@@ -97,7 +97,7 @@ function mix_mma.holes(name, s, from, to)
     return {
         s = s, depth = from.columns, columns = to.columns, piece = from.align, run = 16 // to.size,
         operand = from.dtype, sums = name .. "_sums", images = name .. "_weights",
-        corner = CORNER, seed = {}, write = WRITE { width = to.align // to.size },
+        corner = CORNER, seed = {}, write = WRITE { width = to.width },
     }
 end
 
@@ -122,12 +122,11 @@ end
 ---@param plan Plan
 ---@param unit Unit
 ---@param holes table
----@param opens boolean it is the kernel's first launch
 ---@return Code
-function mix_mma.body(plan, unit, holes, opens)
-    if opens then warp.include(plan, unit, "along", holes.sums) end
+function mix_mma.body(plan, unit, holes)
+    warp.include(plan, unit, "along", holes.sums)
     plan:include(require "lib.gemm.pipeline")
-    holes.sum = holes.s.in_parts and SUM_IN_PARTS { longest = block.LONGEST_SUM } or "multiply(sums, 0, tiles);"
+    holes.sum = holes.s.in_parts and SUM_IN_PARTS { longest = precision.LONGEST_SUM } or "multiply(sums, 0, tiles);"
     return KERNEL(holes)
 end
 

@@ -3,11 +3,11 @@
 -- K is the rows of all links end to end, in the order of their matrices. *Workers* take equal shares of it, and a
 -- worker is a block for each tile of a matrix, so that blocks that read the same rows meet in L2. Where a share
 -- spans several matrices, the worker leaves a part of each. A second kernel adds the parts in a fixed order.
-local arithmetic = require "clifford.arithmetic"
-local block = require "lib.gemm.block"
 local cuda = require "lib.template"
 local engines = require "clifford.engines"
 local expr = require "lib.expr"
+local lists = require "lib.lists"
+local precision = require "lib.gemm.precision"
 local recipe = require "clifford.recipe"
 local sum_parts = require "lib.sum_parts"
 local warp = require "lib.gemm.warp"
@@ -220,7 +220,7 @@ local function divide(r, spec, s, pass)
 
     -- However many rows there are, no worker's sum is too long.
     local tiles = expr.ceil_div(pass.capacity, s.tile_k)
-    local crews = expr.ceil_div(#spec.links * r.p.B, crew * block.LONGEST_SUM)
+    local crews = expr.ceil_div(#spec.links * r.p.B, crew * precision.LONGEST_SUM)
     return tiles, expr.min(crews * crew, expr.ceil_div(#spec.links * tiles, LEAST_TILES))
 end
 
@@ -233,15 +233,15 @@ local function tables(links, matrices)
     end
     return {
         matrices = matrices, first_links = table.concat(first_links, ", "),
-        inputs = arithmetic.listed(sorted, function(link) return link.input end),
-        outputs = arithmetic.listed(sorted, function(link) return link.output end),
+        inputs = lists.spelled(sorted, function(link) return link.input end),
+        outputs = lists.spelled(sorted, function(link) return link.output end),
     }
 end
 
-local function main_loop(scope, r, spec, holes, opens)
+local function main_loop(scope, r, spec, holes)
     local s, views = holes.s, { input = spec.input, grad = spec.grad_output }
     if s.engine == "mma" then
-        if opens then warp.include(scope, r.unit, "across", holes.sums) end
+        warp.include(scope, r.unit, "across", holes.sums)
         scope:include(require "lib.gemm.pipeline")
         for name, view in pairs(views) do
             recipe.pass_view(scope, name, view)
@@ -250,7 +250,7 @@ local function main_loop(scope, r, spec, holes, opens)
         holes.seed, holes.add = SEED(holes), {}
         return MMA(holes)
     end
-    if opens then warpgroup.include(scope, r.unit, "across", s.tile_n, holes.sums) end
+    warpgroup.include(scope, r.unit, "across", s.tile_n, holes.sums)
     scope:include(require "lib.gemm.feed")
     for name, view in pairs(views) do
         recipe.pass_map(scope, name, view, { planes = 1, rows = s.tile_k, row_bytes = 128 })
@@ -264,14 +264,14 @@ local function launch(plan, r, spec, s, pass)
     local scope, matrices = plan:scope(), plan.p.tensors[spec.into].shape[1]
     local tiles, workers = divide(r, spec, s, pass)
     local holes, height, width = tables(spec.links, matrices), spec.input.columns, spec.grad_output.columns
-    holes.s, holes.height, holes.width, holes.part_width = s, height, width, math.min(2, width & -width)
+    holes.s, holes.height, holes.width, holes.part_width = s, height, width, expr.pow2_factor(width, 2)
     holes.parts, holes.sums, holes.operand = spec.into .. "_parts", spec.into .. "_sums", spec.input.dtype
     if pass.opens then plan:buffer(holes.parts, "f32", (workers + matrices - 1) * height * width) end
     scope:argument("rows", pass.rows)
     scope:argument("resumes", pass.opens and 0 or 1)
     scope:argument("tiles_per_link", tiles)
     scope:argument("share", expr.max(expr.ceil_div(#spec.links * tiles, expr.max(workers, 1)), 1))
-    holes.main_loop = main_loop(scope, r, spec, holes, pass.opens)
+    holes.main_loop = main_loop(scope, r, spec, holes)
     plan:include(require "lib.gemm.runs")
     local kernel = engines.kernel("clifford_" .. spec.into, s, workers * s.tiles_mn * expr.min(pass.rows, 1))
     kernel.body = KERNEL(holes)

@@ -101,7 +101,7 @@ local GATE_INSTRUCTIONS = 100
 
 local function start(p)
     local weight = p.tensors.weight
-    return START { width = weight.align // weight.size }
+    return START { width = weight.width }
 end
 
 ---The instructions of one product.

@@ -10,6 +10,7 @@ local signature = require "clifford.signature"
 ---@field dtype string
 ---@field size integer bytes in an element
 ---@field align integer bytes, of every row
+---@field width integer the elements in so many bytes
 ---@field planes integer
 ---@field rows Int
 ---@field columns integer
@@ -69,7 +70,7 @@ function Recipe:tensor(name)
     local stacked, columns = #tensor.shape == 3, tensor.shape[#tensor.shape]
     local row_stride = rawget(p, name .. "_stride1") or columns -- an estimate sees no strides
     return {
-        of = name, dtype = tensor.dtype, size = tensor.size, align = tensor.align,
+        of = name, dtype = tensor.dtype, size = tensor.size, align = tensor.align, width = tensor.width,
         planes = stacked and tensor.shape[1] or 1, rows = self.pass.rows, columns = columns,
         offset = self.pass.first * row_stride, plane_stride = rawget(p, name .. "_stride0") or 0,
         row_stride = row_stride,
@@ -99,8 +100,9 @@ function Recipe:scratch(name, dtype, planes, columns)
         self.buffers[name] = { name = name, dtype = dtype, count = planes * plane }
         table.insert(self.buffers, self.buffers[name])
     end
+    local width = expr.pow2_factor(columns, 16 // size)
     return {
-        of = name, dtype = dtype, size = size, align = (columns * size | 16) & -(columns * size | 16),
+        of = name, dtype = dtype, size = size, align = width * size, width = width,
         planes = planes, rows = self.pass.rows, columns = columns,
         offset = 0, plane_stride = plane, row_stride = columns,
     }

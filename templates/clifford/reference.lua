@@ -1,7 +1,7 @@
 -- The formulas in float64, as loops. They take the blades and paths from algebra.lua, and work out every sign anew.
 local algebra_of = require "clifford.algebra"
-local arithmetic = require "clifford.arithmetic"
 local cuda = require "lib.template"
+local lists = require "lib.lists"
 local signature = require "clifford.signature"
 
 local ALGEBRA = cuda [=[
@@ -291,7 +291,7 @@ return function(plan)
     end
     plan:include(ALGEBRA {
         blades = #algebra.blades, grades = grades, squares = table.concat(algebra.squares, ", "),
-        masks = arithmetic.listed(algebra.blades, function(blade) return blade.mask end),
+        masks = lists.spelled(algebra.blades, function(blade) return blade.mask end),
         numbers = table.concat(numbers, ", "), paths = table.concat(paths, ", "),
     })
     return setmetatable({

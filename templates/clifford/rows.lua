@@ -3,7 +3,7 @@
 --
 -- A row that is too wide for one block is cut into slices. On sm_90 up to eight slices are a cluster, which
 -- measures the row together. Otherwise measuring takes a kernel of its own, and so a second reading.
-local block = require "lib.gemm.block"
+local block = require "lib.block"
 local cuda = require "lib.template"
 local expr = require "lib.expr"
 local recipe = require "clifford.recipe"
@@ -153,7 +153,7 @@ local function derive(target, program, c)
     for _, tile in ipairs(program.tiles) do
         s.stage_bytes = s.stage_bytes + held(tile).planes * c.threads * c.per_thread * held(tile).size
         for _, view in ipairs { held(tile), tile.from and tile.to } do
-            s.piece = math.min(s.piece, view.align // view.size)
+            s.piece = math.min(s.piece, view.width)
             s.column_bytes = s.column_bytes + view.planes * view.size
         end
         s.read_bytes = s.read_bytes + (tile.from and tile.from.planes * tile.from.size or 0)

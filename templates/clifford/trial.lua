@@ -1,8 +1,9 @@
 -- How the Clifford ops are checked and timed: their samples, tolerances and least work.
 local algebra_of = require "clifford.algebra"
-local arithmetic = require "clifford.arithmetic"
 local cuda = require "lib.template"
+local lists = require "lib.lists"
 local signature = require "clifford.signature"
+local tolerances = require "lib.tolerances"
 local traffic = require "lib.traffic"
 
 local ONE_PARITY = cuda [[
@@ -15,7 +16,7 @@ local trial = {}
 ---The gradient of the norm jumps at the null cone, so no rounded result near it can be checked. If each row of each
 ---factor has only odd blades or only even ones, so has the product, and then no grade has squares of both signs.
 local function avoid_null_cone(plan, p, algebra)
-    local odd = arithmetic.listed(algebra.blades, function(blade) return blade.odd and 1 or 0 end)
+    local odd = lists.spelled(algebra.blades, function(blade) return blade.odd and 1 or 0 end)
     for name, period in pairs { x = 1, y = 2, hidden = 2, output = 1 } do
         if p.has[name] then
             plan:loop {
@@ -40,7 +41,6 @@ function trial.sample(plan, p)
     if algebra.indefinite and normalizes and p.has.grad_output then avoid_null_cone(plan, p, algebra) end
 end
 
-local ROUNDED_ONCE = { f32 = 2e-5, tf32 = 1e-3, f16 = 6e-4, bf16 = 4e-3 }
 local ROUNDED_ON_THE_WAY = { f32 = 2e-5, tf32 = 1.5e-3, f16 = 1.5e-3, bf16 = 1e-2 }
 local FEW = 64
 
@@ -56,7 +56,7 @@ local function tolerance(by_unit)
 end
 
 ---For ops that round only their results, and tf32 operands.
-trial.tolerance = tolerance(ROUNDED_ONCE)
+trial.tolerance = tolerance(tolerances.SUMMED)
 
 ---For those that also round what passes between their steps.
 trial.chained_tolerance = tolerance(ROUNDED_ON_THE_WAY)

@@ -1,10 +1,12 @@
 -- conv.forward and conv.backward_input as one matrix product, output = A * weight', with K = V * depth.
 -- A is never built: row m of it is the source rows map[m, :] end to end, and the tile loader gathers
 -- them. With a schedule, a block takes rows that have like taps, and leaves out the taps that none has.
-local block = require "lib.gemm.block"
+local block = require "lib.block"
 local block_map = require "conv.block_map"
+local engine = require "lib.gemm.engine"
 local expr = require "lib.expr"
 local gemm_output = require "lib.gemm.output"
+local precision = require "lib.gemm.precision"
 
 ---@class Gather What plays each part in the product.
 ---@field name string of the kernel
@@ -30,16 +32,14 @@ local ENGINES = { mma = require "conv.gather_mma", wgmma = require "conv.gather_
 
 local HOOK_REGISTERS = 8 -- of those that the main loop no longer needs; to ask for more would cost a resident block
 
-local function only(engine) return function(c) return c.engine == engine end end
-
 ---@type Knob[]
 local KNOBS = {
-    { "engine", { "mma", "wgmma" }, doc = "mma.sync (FMAs for exact f32), or on sm_90 wgmma" },
+    engine.KNOB,
     { "tile_m", { 32, 64, 128, 256 }, doc = "output rows of a block" },
     { "tile_n", { 16, 32, 64, 128, 256 }, doc = "output channels of a block" },
     { "tile_k", { 16, 32, 64 }, doc = "elements of K in a stage" },
-    { "warps", { 2, 4, 8 }, when = only "mma" },
-    { "producers", { 2, 4 }, when = only "wgmma", doc = "warps that load, beside a warpgroup for each 64 rows" },
+    { "warps", { 2, 4, 8 }, when = engine.is_mma },
+    { "producers", { 2, 4 }, when = engine.is_wgmma, doc = "warps that load, beside a warpgroup for each 64 rows" },
     { "stages", { 2, 3, 4, 6 }, doc = "tiles in flight" },
     { "split_k", { 1, 2, 3, 4, 8, 16, 256 }, doc = "blocks that share one sum" },
 }
@@ -49,8 +49,10 @@ local function derive(p, c, g)
     local row_bytes, terms = c.tile_k * p.tensors[g.source].size, p.V * p[g.depth]
     if row_bytes ~= 64 and row_bytes ~= 128 then return nil, "tile_k must span 64 or 128 bytes" end
     if c.tile_n > 16 and c.tile_n >= 2 * p[g.columns] then return nil, "tile_n is far wider than the output" end
-    if terms > c.split_k * block.LONGEST_SUM then return nil, "so long a sum needs a greater split_k" end
-    if c.split_k > 16 and terms <= 16 * block.LONGEST_SUM then return nil, "so short a sum needs no such split_k" end
+    if terms > c.split_k * precision.LONGEST_SUM then return nil, "so long a sum needs a greater split_k" end
+    if c.split_k > 16 and terms <= 16 * precision.LONGEST_SUM then
+        return nil, "so short a sum needs no such split_k"
+    end
     local s, why = ENGINES[c.engine].derive(p, c, g)
     if not s then return nil, why end
     if g.hook then

@@ -1,7 +1,7 @@
 -- The gather on wgmma, for sm_90. Producer warps gather the rows with cp.async, and have the copy engine
 -- bring each tile of weights whole. A warpgroup for each 64 rows multiplies, and passes over the taps
 -- that only the others have.
-local block = require "lib.gemm.block"
+local block = require "lib.block"
 local block_map = require "conv.block_map"
 local cuda = require "lib.template"
 local expr = require "lib.expr"
@@ -131,9 +131,8 @@ return {
     derive = function(p, c, g)
         local source, unit = p.tensors[g.source], layer.unit(p)
         local row_bytes = c.tile_k * source.size
-        if p.target.arch ~= 90 then return nil, "wgmma needs sm_90" end
-        if unit == "f32" then return nil, "wgmma has no exact f32" end
-        if source.align < 16 then return nil, "wgmma needs rows that are aligned to 16 bytes" end
+        local objection = warpgroup.objection(p.target, unit, source.align)
+        if objection then return nil, objection end
         if c.tile_m < warpgroup.ROWS then return nil, "wgmma takes 64 rows at a time" end
         if row_bytes > 64 and c.tile_k >= 2 * p[g.depth] then return nil, "tile_k is far longer than a tap" end
         if c.split_k > math.min(p.V, 16) then return nil, "split_k exceeds 16 or the taps" end

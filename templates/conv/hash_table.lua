@@ -108,7 +108,7 @@ strategy.space = {
     },
 }
 
-local function reader(tensor) return ("Voxel::read<%d, %d>"):format(tensor.shape[2], tensor.align // tensor.size) end
+local function reader(tensor) return ("Voxel::read<%d, %d>"):format(tensor.shape[2], tensor.width) end
 
 local function insert_all(plan, p, c, cell)
     local slots = expr.min(expr.ceil_pow2(p.N * c.slack), 1 << 32) -- always more than N

@@ -1,5 +1,5 @@
 -- What the event ops' rankings assume of a GPU, in microseconds. The rates are an H100's.
-local block = require "lib.gemm.block"
+local block = require "lib.block"
 
 local machine = {
     LAUNCH = 1.2,

@@ -111,8 +111,8 @@ function signature.is_batched(p) return p.B ~= 1 end
 ---@param weight string the tensor that has a number for each, unless that is `shared`
 ---@return integer
 function signature.widest(p, weight)
-    local width = math.min(4, p.tensors.indices.align // p.tensors.indices.size)
-    return p.shared and width or math.min(width, p.tensors[weight].align // p.tensors[weight].size)
+    local width = math.min(4, p.tensors.indices.width)
+    return p.shared and width or math.min(width, p.tensors[weight].width)
 end
 
 local DRIVE = cuda [[

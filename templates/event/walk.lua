@@ -47,7 +47,7 @@ function walk.list_bytes(threads) return 4 * (32 + list_length(threads)) end
 ---@return Walk
 function walk.shape(p, spec)
     local spikes, threads, parts = p.tensors.spikes, spec.threads, spec.parts
-    local spike_width = spikes.align // spikes.size
+    local spike_width = spikes.width
     local vectors = ceil_div(p.n_pre, spike_width)
     -- A team is as large as lets each thread get by with one look.
     local teams = math.max(ceil_div(vectors, threads), ceil_div(parts * SYNAPSES_PER_LISTING, p.n_conn))

@@ -124,7 +124,7 @@ function gradients.finish(plan)
         grid = expr.ceil_div(rows * p.T * p.Hq, WARPS),
         block = 32 * WARPS,
         body = FINISH {
-            run = math.min(4, p.tensors.key.align // p.tensors.key.size), warps = WARPS, rows = tostring(rows),
+            run = math.min(4, p.tensors.key.width), warps = WARPS, rows = tostring(rows),
             l2norm = p.l2norm, both = both,
         },
     }

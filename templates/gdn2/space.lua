@@ -1,5 +1,5 @@
 -- The configs of the Gated DeltaNet-2 ops: which are legal, and a rough time for each.
-local block = require "lib.gemm.block"
+local block = require "lib.block"
 local chunk = require "gdn2.chunk"
 local chunk_gradients = require "gdn2.chunk_gradients"
 local expr = require "lib.expr"
@@ -41,7 +41,7 @@ end
 local function scan_objection(p, c)
     local shape = scan.shape(p, c)
     local widest = least_alignment(p, function(tensor)
-        return tensor.spec.shape:find "V$" and tensor.align // tensor.size or math.maxinteger
+        return tensor.spec.shape:find "V$" and tensor.width or math.maxinteger
     end)
     if c.run > widest then return "the columns are not aligned to so long a run" end
     if shape.held * c.run > 128 then return "the state does not fit in registers" end

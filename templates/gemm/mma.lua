@@ -1,5 +1,5 @@
 -- gemm on mma.sync, for every card, dtype and alignment. All warps both load and multiply.
-local block = require "lib.gemm.block"
+local block = require "lib.block"
 local cuda = require "lib.template"
 local precision = require "lib.gemm.precision"
 local warp = require "lib.gemm.warp"

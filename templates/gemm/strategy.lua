@@ -1,10 +1,12 @@
 -- What the two engines of gemm share: the knobs, the order of the tiles, the prologue and the end.
-local block = require "lib.gemm.block"
+local block = require "lib.block"
 local cuda = require "lib.template"
+local engine = require "lib.gemm.engine"
 local expr = require "lib.expr"
 local gemm_output = require "lib.gemm.output"
 local hosting = require "lib.fuse.hosting"
 local kernel = require "lib.fuse.kernel"
+local precision = require "lib.gemm.precision"
 local traffic = require "lib.traffic"
 
 ---@class GemmShape : Footprint All that follows from a config.
@@ -65,20 +67,18 @@ local REWRITE = cuda [[
     }
 ]]
 
-local function only(engine) return function(c) return c.engine == engine end end
-
 ---@type Knob[]
 local KNOBS = {
     { "engine", { "wgmma", "mma" }, doc = "on sm_90 the copy engine and wgmma, or mma.sync (FMAs for exact f32)" },
     { "tile_m", { 128, 256, 64, 32, 16 }, doc = "output rows of a job" },
     { "tile_n", { 256, 128, 64, 32, 16 }, doc = "output columns of a job" },
-    { "tile_k", { 64, 32, 16 }, when = only "mma", doc = "elements of K in a stage" },
-    { "warps", { 8, 4, 2 }, when = only "mma" },
+    { "tile_k", { 64, 32, 16 }, when = engine.is_mma, doc = "elements of K in a stage" },
+    { "warps", { 8, 4, 2 }, when = engine.is_mma },
     {
-        "groups", { "together", "in_turn", "one" }, when = only "wgmma",
+        "groups", { "together", "in_turn", "one" }, when = engine.is_wgmma,
         doc = "two warpgroups divide a job's rows, or take jobs in turn so that one finishes as the other multiplies",
     },
-    { "cluster", { 2, 1 }, when = only "wgmma", doc = "blocks that share each tile of b" },
+    { "cluster", { 2, 1 }, when = engine.is_wgmma, doc = "blocks that share each tile of b" },
     { "stages", { 4, 3, 6, 8, 12, 2 }, doc = "tiles in flight" },
     { "split_k", { 1, 2, 3, 4, 8, 16, 32, 64, 256 }, doc = "jobs that share one sum" },
     {
@@ -90,7 +90,7 @@ local KNOBS = {
 local function derive(p, c)
     local fusion, rewrite, a = p.fusion, rawget(c, "rewrite"), p.tensors.a
     if c.tile_n > 16 and c.tile_n >= 2 * math.max(p.N, 32) then return nil, "tile_n is far wider than the output" end
-    if p.K > c.split_k * block.LONGEST_SUM then return nil, "so long a sum needs a greater split_k" end
+    if p.K > c.split_k * precision.LONGEST_SUM then return nil, "so long a sum needs a greater split_k" end
     if rewrite == "tile" and not fusion.prologue then return nil, "the prologue needs more of a than one tile" end
     local s, why = ENGINES[c.engine].derive(p, c, rewrite == "pass" and a.best_align or a.align)
     if not s then return nil, why end

@@ -1,7 +1,8 @@
 -- gemm on sm_90, for halves. Blocks stay resident and take job after job. One thread has the copy engine fill the
 -- stages, and so runs into the next job while the warpgroups that multiply are still storing the last.
-local block = require "lib.gemm.block"
+local block = require "lib.block"
 local cuda = require "lib.template"
+local precision = require "lib.gemm.precision"
 local shelf = require "lib.fuse.shelf"
 local warpgroup = require "lib.gemm.warpgroup"
 
@@ -128,9 +129,9 @@ local LOADER_REGISTERS, SPARE_REGISTERS = 40, 64
 ---@type GemmEngine
 return {
     derive = function(p, c, a_align)
-        if p.target.arch ~= 90 then return nil, "wgmma needs sm_90" end
+        local objection = warpgroup.objection(p.target, precision.unit(p), math.min(a_align, p.tensors.b.align))
+        if objection then return nil, objection end
         if p.dtype == "f32" then return nil, "wgmma takes f16 and bf16" end
-        if math.min(a_align, p.tensors.b.align) < 16 then return nil, "wgmma needs rows aligned to 16 bytes" end
         if p.K == 0 or c.stages < 3 then return nil, "wgmma needs a term and three stages" end
         if p.b_layout == "kn" and c.tile_n < 64 * c.cluster then return nil, "a block loads 64 columns of a [K,N]" end
         local groups = c.groups == "one" and 1 or 2

@@ -40,7 +40,7 @@ local FINISH = cuda [[
 ---@param spec {of: string, into: string} tensors: a strided one whose columns are exact, and a vector
 return function(plan, spec)
     local tensor = plan.p.tensors[spec.of]
-    local rows, columns, width = tensor.shape[1], tensor.shape[2], tensor.align // tensor.size
+    local rows, columns, width = tensor.shape[1], tensor.shape[2], tensor.width
     local across = math.min(expr.ceil_pow2(columns // width) --[[@as integer]], 32)
     local blocks = expr.min(
         expr.ceil_div(rows, THREADS // across * ROWS_PER_THREAD),

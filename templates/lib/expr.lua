@@ -173,6 +173,12 @@ function expr.as_offset(e)
     end
 end
 
+---The greatest power of two that divides both, such as the widest vector that tiles a row.
+---@param a integer
+---@param b integer
+---@return integer
+function expr.pow2_factor(a, b) return (a | b) & -(a | b) end
+
 ---Reads a comma-separated list such as "B, ceil_div(T, 64) + 1".
 ---@param text string
 ---@param lookup fun(name: string): any the value of any name but this module's functions

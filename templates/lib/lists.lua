@@ -13,6 +13,13 @@ function lists.map(list, change)
     return changed
 end
 
+---What `spell` makes of each item, with commas between.
+---@generic T
+---@param list T[]
+---@param spell fun(item: T, i: integer): string|integer
+---@return string
+function lists.spelled(list, spell) return table.concat(lists.map(list, spell), ", ") end
+
 ---@generic T
 ---@param list T[]
 ---@param wanted fun(item: T): any

@@ -52,7 +52,7 @@ local KERNEL = cuda [[
 ---@param spec PartsSpec
 return function(plan, spec)
     local type, matrices = spec.type or "f32", spec.matrices or 1
-    local width = math.min(16 // dtype.size[type], spec.elements & -spec.elements)
+    local width = expr.pow2_factor(spec.elements, 16 // dtype.size[type])
     local vectors = spec.elements // width
     local all = vectors * (expr.is_symbolic(matrices) and 1 or matrices) --[[@as integer]]
     local wanted = math.max(math.min(all // ENOUGH_BLOCKS, vectors), THREADS // (spec.each or THREADS))

@@ -39,6 +39,7 @@ local refuse = errors.refuse
 ---@field least_align integer the alignment that it must have
 ---@field best_align integer the alignment of its rows when it is packed and well placed
 ---@field align integer the bytes to which each row is aligned in this call
+---@field width integer the elements in so many bytes, which one access may take
 
 ---@class Arg
 ---@field name string
@@ -192,7 +193,7 @@ local function settle_dtypes(call, request)
     end
 end
 
-local function alignment(bytes) return (bytes | MAX_ALIGN) & -(bytes | MAX_ALIGN) end
+local function alignment(bytes) return expr.pow2_factor(bytes, MAX_ALIGN) end
 
 ---The call's alignment class is the worst alignment among the tensors that fall short of their best.
 ---runtime/match.c works out the same at every launch.
@@ -220,6 +221,7 @@ local function settle_alignment(call)
     end
     for _, tensor in ipairs(call.tensors) do
         tensor.align = math.max(tensor.least_align, math.min(tensor.best_align, class))
+        tensor.width = tensor.align // tensor.size
         binds = binds or (tensor.present and tensor.align < tensor.best_align)
     end
     call.values.align = binds and class or MAX_ALIGN

@@ -2,14 +2,12 @@
 local dtype = require "lib.dtype"
 local expr = require "lib.expr"
 local faces = require "lib.core.call"
-
--- Relative errors in the 2-norm, a little above one rounding of the result.
-local TOLERANCE = { f16 = 6e-4, bf16 = 4e-3, f32 = 1e-5, f64 = 1e-12 }
+local tolerances = require "lib.tolerances"
 
 local function tolerance(op, p, tensor, compare_as)
     if not dtype.is_float(compare_as) then return 0 end
     if type(op.tolerance) == "function" then return op.tolerance(p, tensor) end
-    return (op.tolerance or {})[compare_as] or TOLERANCE[compare_as]
+    return (op.tolerance or {})[compare_as] or tolerances.ROUNDED[compare_as]
 end
 
 local function slot(call, p, declared)

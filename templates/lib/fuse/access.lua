@@ -4,6 +4,7 @@
 -- to adjacent elements of an array, it is loaded ahead of the arithmetic, in accesses as wide as its alignment allows.
 local Scope = require "lib.fuse.scope"
 local dtype = require "lib.dtype"
+local expr = require "lib.expr"
 local tile = require "lib.fuse.tile"
 
 ---@class Memory
@@ -76,10 +77,9 @@ end
 
 ---The elements to which the start of each row is aligned.
 local function row_alignment(site, memory)
-    local size = dtype.size[memory.dtype]
-    if memory.tensor then return site.p.tensors[memory.tensor].align // size end
-    local bits = 16 // size | (memory.shape[2] and memory.shape[#memory.shape] --[[@as integer]] or 0)
-    return bits & -bits
+    if memory.tensor then return site.p.tensors[memory.tensor].width end
+    local row = memory.shape[2] and memory.shape[#memory.shape] --[[@as integer]] or 0
+    return expr.pow2_factor(row, 16 // dtype.size[memory.dtype])
 end
 
 ---How a run lies in memory, unless its elements are scattered.
@@ -91,8 +91,8 @@ local function layout(runs, scope, memory, point, bounds)
     local run = { start = offset, count = 1, step = 1, ragged = false }
     if varies(offset) then
         if varies(offset - j) then return nil end
-        local bits = runs.width | row_alignment(scope.site, memory) | (varies(last - j) and 1 or ix:multiple(last - j))
-        run.start, run.count, run.step = offset - j, runs.width, bits & -bits
+        local aligned = row_alignment(scope.site, memory) | (varies(last - j) and 1 or ix:multiple(last - j))
+        run.start, run.count, run.step = offset - j, runs.width, expr.pow2_factor(runs.width, aligned)
     end
     for _, bound in ipairs(scope:doubtful(bounds)) do
         if varies(bound.index) then

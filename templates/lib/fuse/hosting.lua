@@ -4,6 +4,7 @@ local Schedule = require "lib.fuse.stages"
 local attributes = require "lib.fuse.attributes"
 local errors = require "lib.errors"
 local graph = require "lib.fuse.graph"
+local infer = require "lib.fuse.infer"
 local kernel = require "lib.fuse.kernel"
 local lists = require "lib.lists"
 local propagate = require "lib.fuse.propagate"
@@ -209,7 +210,7 @@ function hosting.specialize(op, spec, asked, bind)
         epilogue.addend = (passed or p.has[spec.bias] or lists.has(foreign, spec.bias)) and spec.bias or nil
     end
 
-    local fusion = signature.trace(asked, {
+    local fusion = infer(asked, {
         expressions = expressions, sizes = sizes, float = p.dtype, taken = settings.names(tensors, taken),
         usual = usual_shape, guesses = guesses_for(rows, sizes),
     })

@@ -95,14 +95,15 @@ function shelf.code(plan, hook, width, s)
     end
     if each > s.bytes or not can_copy(runs) then return 0, {}, {} end
 
-    local function listed(spell) return table.concat(lists.map(runs.declared, spell), ", ") end
     local function type_of(run) return ("Slot<%s>"):format(run.type) end
     local function place(_, i) return ("{shelf + n * %d + %d}"):format(each, starts[i]) end
+    local function taken(run, i) return type_of(run) .. place(run, i) .. ".take()" end
     plan:include(SLOT)
     return s.bytes // each, STOCK {
-        top = top.lines, loads = runs.loads.lines, width = width, count = s.bytes // each, places = listed(place),
+        top = top.lines, loads = runs.loads.lines, width = width, count = s.bytes // each,
+        places = lists.spelled(runs.declared, place),
         members = lists.map(runs.declared, function(run) return ("%s %s;"):format(type_of(run), run.name) end),
-    }, TAKE { takes = listed(function(run, i) return type_of(run) .. place(run, i) .. ".take()" end) }
+    }, TAKE { takes = lists.spelled(runs.declared, taken) }
 end
 
 return shelf

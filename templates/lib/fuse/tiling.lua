@@ -64,8 +64,8 @@ end
 ---@param widest integer
 ---@return Sweep
 function tiling.sweep(extents, lanes, widest)
-    local elements, bits = expr.product(extents), widest | (extents[#extents] or 1)
-    local sweep = { extents = extents, elements = elements, width = bits & -bits, chunks = 1 }
+    local elements, width = expr.product(extents), expr.pow2_factor(extents[#extents] or 1, widest)
+    local sweep = { extents = extents, elements = elements, width = width, chunks = 1 }
     sweep.pieces = expr.ceil_div(elements, lanes * sweep.width)
     if sweep.pieces > MOST_PIECES then
         sweep.pieces, sweep.chunks = STREAMED_PIECES, expr.ceil_div(sweep.pieces, STREAMED_PIECES)

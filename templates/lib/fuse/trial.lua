@@ -2,11 +2,12 @@
 local dtype = require "lib.dtype"
 local expr = require "lib.expr"
 local graph = require "lib.fuse.graph"
+local tolerances = require "lib.tolerances"
 
 local trial = {}
 
 local NEEDS_POSITIVE = { log = 1, sqrt = 1, rsqrt = 1, pow = 1, div = 2, floor_div = 2, mod = 2 } -- which operand
-local ROUNDING = { f16 = 6e-4, bf16 = 4e-3, f32 = 2e-5, f64 = 1e-12 }
+local ROUNDING = tolerances.SUMMED
 
 ---Fills the expressions' tensors. Those that reach a root, a logarithm or a divisor are positive, so that the results
 ---are numbers.

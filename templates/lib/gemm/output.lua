@@ -111,7 +111,7 @@ return function(plan, spec)
     local rows, columns = expr.parse(spec.rows, function(name) return plan.p[name] end)[1], plan.p[spec.columns]
     ---@type Hook?, integer, Text, Text
     local fused, shelved, stock, take = spec.hook, 0, {}, {}
-    local holes = { rows = spec.rows, columns = spec.columns, partial_width = math.min(4, columns & -columns) }
+    local holes = { rows = spec.rows, columns = spec.columns, partial_width = expr.pow2_factor(columns, 4) }
     if fused then
         plan:include(require "lib.gemm.sums")
         plan:include(FINISH_AHEAD)
@@ -131,7 +131,7 @@ return function(plan, spec)
         }
     else
         local tensor = plan.p.tensors[spec.output]
-        holes.output, holes.epilogue, holes.width = spec.output, spec.epilogue, tensor.align // tensor.size
+        holes.output, holes.epilogue, holes.width = spec.output, spec.epilogue, tensor.width
         holes.finish_run = FINISH_RUN(holes)
         holes.finish_all, holes.store_part = FINISH_ALL(holes), STORE_PART(holes)
     end

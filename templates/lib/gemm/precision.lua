@@ -1,5 +1,11 @@
 -- The dtypes of a matrix product, what multiplies each, and how close it comes.
+local tolerances = require "lib.tolerances"
+
 local precision = {}
+
+-- Tensor cores truncate as they add, so a sum shrinks by 1 or 2 parts in 10^9 for each term (measured on
+-- an H100). Split-K keeps every sum within this many terms, which cost about as much as rounding to f16.
+precision.LONGEST_SUM = 1 << 17
 
 ---@param default string the first of f16, bf16 and f32
 ---@param ... AttributeSpec the op's others
@@ -21,6 +27,6 @@ function precision.unit(p) return p.tf32 and "tf32" or p.dtype end
 
 ---@param p Problem
 ---@return number
-function precision.tolerance(p) return ({ f16 = 6e-4, bf16 = 4e-3, tf32 = 1e-3, f32 = 2e-5 })[precision.unit(p)] end
+function precision.tolerance(p) return tolerances.SUMMED[precision.unit(p)] end
 
 return precision

@@ -1,5 +1,5 @@
 -- A warp's share of a matrix product, C += A * B', where both operands are tiles of lib/gemm/tile.lua.
-local block = require "lib.gemm.block"
+local block = require "lib.block"
 local cuda = require "lib.template"
 
 local ALONG_K = cuda [[

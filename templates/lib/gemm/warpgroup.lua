@@ -99,6 +99,16 @@ local ACROSS_K_TF32 = cuda [[
 
 local warpgroup = { ROWS = 64, THREADS = 128 }
 
+---@param target Target
+---@param unit Unit
+---@param align integer bytes, of the rows of the operands
+---@return string? why wgmma cannot serve
+function warpgroup.objection(target, unit, align)
+    if target.arch ~= 90 then return "wgmma needs sm_90" end
+    if unit == "f32" then return "wgmma has no exact f32" end
+    if align < 16 then return "wgmma needs rows that are aligned to 16 bytes" end
+end
+
 ---Defines GroupTile, and what it needs.
 ---@param plan Plan
 ---@param unit Unit not "f32"

@@ -8,6 +8,7 @@ local cuda = require "lib.template"
 local errors = require "lib.errors"
 local expr = require "lib.expr"
 local graph = require "lib.fuse.graph"
+local infer = require "lib.fuse.infer"
 local propagate = require "lib.fuse.propagate"
 local rules = require "lib.fuse.rules"
 local signature = require "lib.fuse.signature"
@@ -87,7 +88,7 @@ function op.specialize(asked)
     local text = attributes.text(asked, "case")
     if not text then return nil end
     local ix, expressions = Index.new(), { (signature.expression(asked, "fn")) }
-    local fusion = signature.trace(asked, { expressions = expressions, sizes = {}, guesses = {}, taken = {} })
+    local fusion = infer(asked, { expressions = expressions, sizes = {}, guesses = {}, taken = {} })
     local case, evaluated, found = solve(ix, fusion.traced.fn.graph, text)
     local tensors = { { "tiles", role = "out", dtype = "i64", shape = ("%d, %d, 18"):format(#case.points, #found) } }
     for i, output in ipairs(evaluated) do

@@ -1,9 +1,5 @@
--- What a block of a matrix product takes of a multiprocessor, and for how long.
+-- What a block takes of a multiprocessor, and for how long.
 local block = {}
-
--- Tensor cores truncate as they add, so a sum shrinks by 1 or 2 parts in 10^9 for each term (measured on
--- an H100). Split-K keeps every sum within this many terms, which cost about as much as rounding to f16.
-block.LONGEST_SUM = 1 << 17
 
 ---@class Footprint
 ---@field threads integer
