@@ -6,8 +6,17 @@ from xml.sax.saxutils import escape
 
 from results import Result
 
-LABELS, BARS, NOTES, BAR, GAP, TOP = 250, 380, 250, 14, 10, 56
+LABELS, BARS, NOTES, BAR, GAP, TOP = 280, 350, 250, 14, 10, 56
 KILN, PEER, FLOOR = "#d9530f", "#8c959f", "#24292f"
+SMALL = 'font-size="9" fill="#57606a"'
+TITLES = {
+    "conv": "Sparse convolution",
+    "clifford": "Clifford layers",
+    "gdn2": "Gated DeltaNet-2",
+    "event": "Event-driven synapses",
+    "gemm": "Matrix products",
+    "fuse": "Fused expressions",
+}
 
 
 def text(x: float, y: float, words: str, attributes: str = "") -> str:
@@ -19,8 +28,8 @@ def bar(y: int, share: float, colour: str, note: str) -> str:
     return box + text(LABELS + BARS * share + 5, y + BAR - 4, note)
 
 
-def label(y: int, words: str) -> str:
-    return text(LABELS - 8, y + BAR - 4, words, 'text-anchor="end"')
+def label(y: int, words: str, attributes: str = "") -> str:
+    return text(LABELS - 8, y + BAR - 4, words, f'text-anchor="end" {attributes}')
 
 
 def rule(share: float, top: int, bottom: int) -> str:
@@ -48,20 +57,23 @@ def of_family(family: str, card: str, results: Sequence[Result]) -> str:
             y += BAR
         y += GAP
     subtitle = f"Speed on {card}. The dashed line is the floor: the least bytes at a copy's rate, or FLOPs at cuBLAS's."
-    return page(family, subtitle, y, [rule(1 / most, TOP - 4, y - GAP), *parts])
+    return page(TITLES.get(family, family), subtitle, y, [rule(1 / most, TOP - 4, y - GAP), *parts])
 
 
 def headline(card: str, results: Sequence[Result]) -> str:
     """Each family's speed-up over the fastest peer of each case."""
-    ratios: dict[str, list[float]] = {}
+    families: dict[str, list[Result]] = {}
     for result in results:
         if result["peers"]:
-            ratios.setdefault(result["family"], []).append(min(result["peers"].values()) / result["kiln"])
+            families.setdefault(result["family"], []).append(result)
+    ratios = {family: [min(r["peers"].values()) / r["kiln"] for r in own] for family, own in families.items()}
     most = max([1, *map(geometric_mean, ratios.values())])
     y, parts = TOP, list[str]()
     for family, found in ratios.items():
         note = f"{geometric_mean(found):.2f}×, and {min(found):.2f}× at worst"
-        parts += label(y, family), bar(y, geometric_mean(found) / most, KILN, note)
-        y += BAR + GAP
+        peers = dict.fromkeys(name for result in families[family] for name in result["peers"])
+        parts += label(y, TITLES.get(family, family), 'font-weight="bold"'), label(y + BAR, "; ".join(peers), SMALL)
+        parts.append(bar(y + BAR // 2, geometric_mean(found) / most, KILN, note))
+        y += 2 * BAR + GAP
     subtitle = f"Geometric means over the cases, on {card}. The dashed line is a tie."
     return page("Kiln's speed-up over the fastest peer", subtitle, y, [*parts, rule(1 / most, TOP - 4, y - GAP)])

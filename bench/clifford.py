@@ -117,7 +117,8 @@ def measure(kiln: Kiln, name: str, options: argparse.Namespace) -> list[float]:
         forward()
         backward()
 
-    times = cold_medians({"forward": forward, "both": both, **peers})
+    times = cold_medians({"forward": forward, "both": both})
+    times |= cold_medians(peers, flushes=8)  # autograd takes milliseconds to launch it all
     kept = sum(forward.tensors[saved].nbytes for saved in ("scale", "hidden") if saved in forward.tensors)
     scratch = (kept + max(forward.bytes.value, backward.bytes.value)) / 1e6
     line = f"{name}: {times['forward']:.1f} / {times['both']:.1f} us, floor {{:.0f}} / {{:.0f}}".format(*case.floors())

@@ -1,6 +1,5 @@
 """What bench/all.py makes of the benchmarks' results."""
 
-import json
 import os
 import sys
 from unittest import mock
@@ -27,14 +26,28 @@ class Charts(Case):
             results.record("second", "tied", 4, {"peer": 4}, 8)
             results.record("second", "alone", 8, {}, 8)
         found = results.read(self.folder / "lines")
-        everything.write(self.folder, "a card", found, ["third"])
+        done = {"own": {"results": found}, "variants": {"results": found[:1]}}
+        everything.write(self.folder, "a card", done)
 
-        self.assertEqual(json.loads((self.folder / "results.json").read_text())["results"], found)
+        self.assertEqual(everything.read(self.folder, "a card"), done)
+        with self.assertRaisesRegex(SystemExit, "is from a card, but this card is another"):
+            everything.read(self.folder, "another")
         self.assertEqual(self.bars("first.svg")[0], [1, 0.1, 0.13, 0.5, 1])
         self.assertEqual(self.bars("second.svg")[0], [1, 1, 0.5])
         widths, words = self.bars("headline.svg")
         self.assertEqual(widths, [1, 0.5])
         self.assertIn("2.00×, and 0.50× at worst", words)
+        self.assertIn("slow; quick", words)
+
+    def test_a_part_keeps_what_came_before_its_failure(self):
+        def python(code):
+            return [sys.executable, "-c", f"import sys; sys.path.append({str(ROOT / 'bench')!r}); {code}"]
+
+        first = python("import results; results.record('a', 'b', 1, {}, 1); print('first')")
+        for name, failure in {"exits": python("sys.exit(1)"), "absent": [self.folder / "no program"]}.items():
+            part = everything.run([first, failure, python("print('last')")], self.folder / name)
+            self.assertEqual((part["passed"], part["printed"], len(part["results"])), (False, ["first"], 1))
+        self.assertTrue(everything.run([first], self.folder / "whole")["passed"])
 
 
 main()

@@ -1,0 +1,62 @@
+"""The commands behind docs/performance.md, in parts that can run on their own."""
+
+import importlib.util
+import sys
+from pathlib import Path
+
+Command = list[str | Path]
+
+GDN2_CASES = "B=1 T=8192 H=16", "B=8 T=2048 H=16", "B=4 T=4096 H=32"
+GDN2_OPS = "forward with=initial_state,final_state", "backward with=initial_state,grad_final_state,grad_initial_state"
+LAYERS = "layer:cl3:4096x512:f32", "layer:cl3:8192x1024:f32"
+
+
+def commands(library: Path, scans: Path | None, scratch: Path) -> dict[str, list[Command]]:
+    """The command and the C benchmarks lie beside the library."""
+    build, kiln, shipped = library.parent, library.with_name("kiln"), scratch / "shipped.db"
+    start: Command = [build / "bench_start", shipped]
+    scenes: Command = ["--scans", scans] if scans else []
+    fla: Command = ["--fla"] if importlib.util.find_spec("fla") else []
+
+    def script(name: str, *words: str | Path) -> Command:
+        return [sys.executable, Path(__file__).with_name(f"{name}.py"), *words]
+
+    def family(name: str, *words: str | Path) -> Command:
+        return script(name, "--library", library, *words)
+
+    def tune(problem: str, effort: str = "normal") -> Command:
+        return [kiln, "tune", *problem.split(), "--effort", effort]
+
+    return {
+        "conv": [family("conv", *scenes)],
+        "clifford": [family("clifford", "--compile")],
+        "gdn2": [
+            *(tune(f"gdn2.{op} {case} dtype=bf16") for case in GDN2_CASES for op in GDN2_OPS),
+            tune("gdn2.step B=128 pool=256 T=1 H=16 dtype=bf16 with=slots", "exhaustive"),
+            family("gdn2", *fla),
+        ],
+        "event": [family("event")],
+        "fuse": [family("fuse", *scenes)],
+        "scaling": [family("conv_scaling", *scenes)],
+        "variants": [
+            family("conv", "lidar_c128", "--alone", "--unscheduled", *scenes),
+            family("clifford", *LAYERS, "--keep-hidden"),
+            *(tune(f"clifford.{op} B=4096 F=512 dtype=f32") for op in ("linear", "fc_product")),
+            *(tune(f"gdn2.{GDN2_OPS[0]} {case} dtype=bf16 config=strategy=scan", "quick") for case in GDN2_CASES),
+        ],
+        "host": [
+            [build / "bench_host", scratch / "new.db"],
+            tune("conv.forward N=100000 Ci=128", "quick"),
+            [kiln, "db", "export", shipped, "--binaries"],
+            start,
+            start,
+            start,
+        ],
+        "python": [script("python_call")],
+        "search": [script("search", "--kiln", kiln)],
+        "database": [[build / "bench_lookup", scratch / f"lookup{i}.db"] for i in range(3)],
+    }
+
+
+# These time cases of the families again in other ways, which would count twice in a chart.
+UNCHARTED = {"variants"}

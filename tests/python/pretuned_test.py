@@ -1,0 +1,95 @@
+"""The package's calls, in usual shapes, have the very keys that are pretuned.
+
+On a pretuned card they run in the frozen mode. With no GPU their keys are only collected.
+"""
+
+import json
+import re
+from unittest import mock
+
+import torch
+from support import GPU, ROOT, Case, configure, main
+
+import kiln
+from kiln.conv import SparseTensor, SubmanifoldConv3d, Voxels
+from kiln.gdn2 import chunk_gdn2, step
+
+CARD = torch.cuda.get_device_name() if GPU and torch.cuda.is_available() else "NVIDIA H100 80GB HBM3"
+KEYS = {
+    winner["key"]
+    for file in (ROOT / "tunedb/pretuned").glob("*.json")
+    for device in json.loads(file.read_text())["devices"]
+    for winner in device["winners"]
+    if device["device"] == CARD
+}
+
+
+def blank(*shape, dtype=torch.bfloat16):
+    return torch.zeros(shape, dtype=dtype, requires_grad=True)
+
+
+def back(result):
+    result.backward(torch.zeros_like(result))
+
+
+class Usual(Case):
+    def setUp(self):
+        if not KEYS:
+            self.skipTest(f"nothing is pretuned for {CARD}")
+        configure(mode="frozen", database="", validate=False, host="sim")
+        self.missing, self.calls, run = [], 0, kiln._ops.run
+
+        def collect(*call):
+            self.calls += 1
+            try:
+                run(*call)
+            except kiln.NotTunedError as error:
+                key = re.search(r"for '(.*)' on ", str(error))[1]
+                self.missing += [key] if GPU or key not in KEYS else []
+                if "neighbor" in call[-1] and "coords" in call[-1]:
+                    call[-1]["neighbor"].fill_(-1)
+
+        self.enterContext(mock.patch.object(kiln._ops, "run", collect))
+
+    def assert_pretuned(self, calls):
+        self.assertEqual((self.missing, self.calls, kiln.stats().timed), ([], calls, 0))
+
+    def test_convolution(self):
+        coords = torch.cartesian_prod(*[torch.arange(45, dtype=torch.int32)] * 3)
+        coords = torch.nn.functional.pad(coords, (1, 0))
+        x = SparseTensor(blank(len(coords), 64), Voxels(coords))
+        back(SubmanifoldConv3d(64, 64, dtype=torch.bfloat16)(x).features)
+        self.assert_pretuned(5)
+
+    def test_clifford(self):
+        self.addCleanup(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+        torch.set_float32_matmul_precision("high")
+        for dtype in torch.float32, torch.bfloat16:
+            x, y = blank(4, 4096, 512, dtype=dtype), blank(4, 4096, 512, dtype=dtype)
+            layer = kiln.clifford.Layer(512, signature=(2, 0, 0), dtype=dtype)
+            back(layer(x))
+            back(kiln.clifford.product(x, y, layer.weight, signature=(2, 0, 0)))
+            back(kiln.clifford.fc_product(x, y, blank(10, 512, 512, dtype=dtype), signature=(2, 0, 0)))
+            back(kiln.clifford.linear(x, layer.linear_weight, layer.linear_bias, signature=(2, 0, 0)))
+        self.assert_pretuned(16)
+
+    def test_gdn2(self):
+        back(chunk_gdn2(*(blank(1, 2048, 16, 128) for _ in range(6)), use_qk_l2norm_in_kernel=True)[0])
+        with torch.no_grad():
+            state, slots = blank(256, 16, 128, 128, dtype=torch.float32), torch.arange(32, dtype=torch.int32)
+            step(*(blank(32, 1, 16, 128) for _ in range(6)), state, slots=slots)
+        self.assert_pretuned(3)
+
+    def test_synapses(self):
+        back(kiln.event.FixedProbability(100000, 100000, 0.01, prepared=True)(blank(100000, dtype=torch.float32)))
+        self.assert_pretuned(5)
+
+    def test_the_fuser(self):
+        with torch.no_grad():
+            kiln.fuse.gemm(blank(16, 4096), blank(8192, 4096))
+            kiln.fuse.gemm(blank(8192, 1024), blank(4096, 1024), epilogue="gelu")
+            kiln.fuse.apply("softmax", x=blank(8192, 4096))
+        self.assert_pretuned(3)
+
+
+main()
