@@ -9,6 +9,7 @@ from results import Result
 LABELS, BARS, NOTES, BAR, GAP, TOP = 280, 350, 250, 14, 10, 56
 KILN, PEER, FLOOR = "#d9530f", "#8c959f", "#24292f"
 SMALL = 'font-size="9" fill="#57606a"'
+HALO = 'stroke="white" stroke-width="4" paint-order="stroke"'  # where a note crosses the dashed line
 TITLES = {
     "conv": "Sparse convolution",
     "clifford": "Clifford layers",
@@ -25,7 +26,7 @@ def text(x: float, y: float, words: str, attributes: str = "") -> str:
 
 def bar(y: int, share: float, colour: str, note: str) -> str:
     box = f'<rect x="{LABELS}" y="{y}" width="{BARS * share:.1f}" height="{BAR - 2}" fill="{colour}"/>'
-    return box + text(LABELS + BARS * share + 5, y + BAR - 4, note)
+    return box + text(LABELS + BARS * share + 5, y + BAR - 4, note, HALO)
 
 
 def label(y: int, words: str, attributes: str = "") -> str:
@@ -71,7 +72,7 @@ def headline(card: str, results: Sequence[Result]) -> str:
     y, parts = TOP, list[str]()
     for family, found in ratios.items():
         note = f"{geometric_mean(found):.2f}×, and {min(found):.2f}× at worst"
-        peers = dict.fromkeys(name for result in families[family] for name in result["peers"])
+        peers = dict.fromkeys(name.split(",")[0] for result in families[family] for name in result["peers"])
         parts += label(y, TITLES.get(family, family), 'font-weight="bold"'), label(y + BAR, "; ".join(peers), SMALL)
         parts.append(bar(y + BAR // 2, geometric_mean(found) / most, KILN, note))
         y += 2 * BAR + GAP

@@ -21,7 +21,7 @@ class Charts(Case):
 
     def test_wins_and_losses_are_drawn_to_scale(self):
         with mock.patch.dict(os.environ, {results.VARIABLE: str(self.folder / "lines")}):
-            results.record("first", "a < b", 10, {"slow": 100, "quick": 80}, 5)
+            results.record("first", "a < b", 10, {"slow, in one mode": 100, "quick": 80}, 5)
             results.record("first", "lost", 20, {"slow": 10}, 5)
             results.record("second", "tied", 4, {"peer": 4}, 8)
             results.record("second", "alone", 8, {}, 8)
