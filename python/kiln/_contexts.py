@@ -73,7 +73,7 @@ def configure(
     """
     if mode not in MODES:
         raise InputError(f"unknown mode {mode!r}; expected tune, nearest or frozen")
-    if host.lower().startswith("cuda"):
+    if host and not host.lower().startswith(("cpu", "sim")):
         raise InputError(f"host is {host!r}; expected cpu, sim or sim:sm_NN")
     path = None if database is None else os.fspath(database)
     options = Options(mode, path, joined(shipped), joined(op_path), tune_seconds, validate, deterministic, host)

@@ -28,3 +28,8 @@ BY_STATUS = {1: InputError, 2: UnavailableError, 3: OutOfMemoryError, 7: NotTune
 
 def fail(status: int, message: str) -> NoReturn:
     raise BY_STATUS.get(status, Error)(message)
+
+
+def expect(name: str, value: object, kind: type) -> None:
+    if not isinstance(value, kind):
+        raise InputError(f"{name} has the type {type(value).__name__}; expected {kind.__name__}")

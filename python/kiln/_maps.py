@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 from math import prod
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
 
-from kiln._errors import InputError
+from kiln._errors import InputError, expect
+from kiln._keeping import bare, keeper
 from kiln._ops import custom_op, launch
 
 Size = int | Sequence[int]
@@ -89,7 +90,7 @@ def transposed_table(neighbor: Tensor, inputs: int) -> Table:
     torch._assert_async(
         (transposed >= 0).sum() == (neighbor >= 0).sum(), "two rows of a map have one input under one tap"
     )
-    return Table(transposed, _schedule(transposed))
+    return Table(bare(transposed), bare(_schedule(transposed)))
 
 
 class Map:
@@ -101,30 +102,34 @@ class Map:
     def __init__(self, neighbor: Tensor, inputs: int, *, submanifold: bool = False) -> None:
         if neighbor.dim() != 2:
             raise InputError(f"neighbor has rank {neighbor.dim()}; expected [M,V]")
-        self.neighbor, self.inputs, self.submanifold = neighbor, inputs, submanifold
-        self._schedule = _schedule(neighbor)
+        self.neighbor, self.inputs, self.submanifold = bare(neighbor), inputs, submanifold
+        self._schedule = bare(_schedule(neighbor))
         self._transposed: Table | None = None
 
     def _table(self, transposed: bool) -> Table:
         if not transposed:
             return Table(self.neighbor, self._schedule)
-        if self._transposed is None:
-            self._transposed = transposed_table(self.neighbor, self.inputs)
-        return self._transposed
+        kept = keeper(self)
+        if kept._transposed is None:
+            kept._transposed = transposed_table(self.neighbor, self.inputs)
+        return kept._transposed
 
-    def _table_for(self, input: Tensor, transposed: bool) -> Table:
-        """A kernel would take a row that the input lacks for a missing neighbour."""
-        rows = self.neighbor.shape[0] if transposed else self.inputs
-        if input.dim() == 2 and input.shape[0] != rows:
-            raise InputError(f"input has {input.shape[0]} rows, but the map reads {rows}")
-        return self._table(transposed)
+
+def table_for(input: Tensor, map: Map, transposed: bool) -> Table:
+    """A kernel would take a row that the input lacks for a missing neighbour."""
+    expect("input", input, Tensor)
+    expect("map", map, Map)
+    rows = map.neighbor.shape[0] if transposed else map.inputs
+    if input.dim() == 2 and input.shape[0] != rows:
+        raise InputError(f"input has {input.shape[0]} rows, but the map reads {rows}")
+    return map._table(transposed)
 
 
 class Voxels:
     """Distinct int32 rows of (batch, x, y, z) or (x, y, z), and the maps and coarser levels made from them so far.
 
-    With `padded`, a coarser level keeps as many rows, of which the last are padding. Then nothing waits for the GPU,
-    and a frame can be captured in a graph.
+    With `padded`, a coarser level keeps as many rows as this one, of which the last are padding. Then nothing waits
+    for the GPU, and a frame can be captured in a graph.
     """
 
     def __init__(self, coords: Tensor, *, padded: bool = False) -> None:
@@ -133,29 +138,31 @@ class Voxels:
         self._maps: dict[tuple[Triple, Triple | None, Triple], Map] = {}
 
     def coarser(self, stride: Size = 2) -> "Voxels":
-        stride = triple("stride", stride)
-        if stride not in self._coarser:
+        stride, levels = triple("stride", stride), keeper(self)._coarser
+        if stride not in levels:
             coords, count = downsample(self.coords, stride)
-            self._coarser[stride] = Voxels(
-                coords if self.padded else coords.narrow(0, 0, int(count)), padded=self.padded
-            )
-        return self._coarser[stride]
+            if not self.padded:
+                coords = coords.narrow(0, 0, cast(int, count.item()))  # int() would pin a symbolic count
+            levels[stride] = Voxels(bare(coords), padded=self.padded)
+        return levels[stride]
 
     def submanifold_map(self, kernel_size: Size = 3, *, dilation: Size = 1) -> Map:
         """From these voxels to themselves."""
         key = kernel, _, spacing = triple("kernel_size", kernel_size), None, triple("dilation", dilation)
         if prod(kernel) % 2 == 0:
             raise InputError(f"kernel_size is {kernel}; a submanifold convolution needs odd ones")
-        if key not in self._maps:
+        maps = keeper(self)._maps
+        if key not in maps:
             neighbor = neighbors(self.coords, None, kernel, 1, spacing)
             own, rows = neighbor[:, neighbor.shape[1] // 2], neighbor.shape[0]
             torch._assert_async(((own < 0) | (own == torch.arange(rows, device=own.device))).all(), "a voxel repeats")
-            self._maps[key] = Map(neighbor, rows, submanifold=True)
-        return self._maps[key]
+            maps[key] = Map(neighbor, rows, submanifold=True)
+        return maps[key]
 
     def strided_map(self, kernel_size: Size = 2, stride: Size = 2, *, dilation: Size = 1) -> Map:
         """From these voxels to `coarser(stride)`."""
         key = triple("kernel_size", kernel_size), triple("stride", stride), triple("dilation", dilation)
-        if key not in self._maps:
-            self._maps[key] = Map(neighbors(self.coords, self.coarser(stride).coords, *key), self.coords.shape[0])
-        return self._maps[key]
+        maps = keeper(self)._maps
+        if key not in maps:
+            maps[key] = Map(neighbors(self.coords, self.coarser(stride).coords, *key), self.coords.shape[0])
+        return maps[key]

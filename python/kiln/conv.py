@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from kiln._derivatives import Context, Gradients, differentiable, transformable
-from kiln._errors import InputError
-from kiln._maps import Map, Size, Voxels, downsample, neighbors, transposed_table, triple
+from kiln._errors import InputError, expect
+from kiln._maps import Map, Size, Voxels, downsample, neighbors, table_for, transposed_table, triple
 from kiln._ops import autocast, custom_op, launch, precision
 
 __all__ = [
@@ -95,7 +95,7 @@ def convolve(
     input: Tensor, weight: Tensor, map: Map, bias: Tensor | None = None, *, transposed: bool = False
 ) -> Tensor:
     """`input` [N,Ci] and `weight` [Co,V,Ci] give [M,Co]. `transposed` goes from the map's outputs to its inputs."""
-    neighbor, schedule = map._table_for(input, transposed)
+    neighbor, schedule = table_for(input, map, transposed)
     submanifold = map.submanifold and not transposed
     needs_opposite = torch.is_grad_enabled() and input.requires_grad and not submanifold
     opposite, its_schedule = map._table(not transposed) if needs_opposite else (None, None)
@@ -115,6 +115,11 @@ class SparseTensor:
         return SparseTensor(features, self.voxels, self.finer)
 
 
+def _check(x: SparseTensor) -> None:
+    expect("the layer's input", x, SparseTensor)
+    expect("voxels", x.voxels, Voxels)
+
+
 class _Conv3d(nn.Module):
     def __init__(
         self,
@@ -131,6 +136,8 @@ class _Conv3d(nn.Module):
         super().__init__()
         self.kernel_size, self.stride = triple("kernel_size", kernel_size), triple("stride", stride)
         self.dilation = triple("dilation", dilation)
+        if min(in_channels, *self.kernel_size) < 1:
+            raise InputError(f"in_channels is {in_channels} and kernel_size is {kernel_size}; expected 1 or more")
         shape = out_channels, prod(self.kernel_size), in_channels
         self.weight = nn.Parameter(torch.empty(shape, device=device, dtype=dtype))
         self.bias = nn.Parameter(torch.empty(out_channels, device=device, dtype=dtype)) if bias else None
@@ -165,6 +172,7 @@ class SubmanifoldConv3d(_Conv3d):
         )
 
     def forward(self, x: SparseTensor) -> SparseTensor:
+        _check(x)
         map = x.voxels.submanifold_map(self.kernel_size, dilation=self.dilation)
         return x.with_features(convolve(x.features, self.weight, map, self.bias))
 
@@ -173,6 +181,7 @@ class StridedConv3d(_Conv3d):
     """Has an output at each `floor(xyz / stride)` of its inputs."""
 
     def forward(self, x: SparseTensor) -> SparseTensor:
+        _check(x)
         map = x.voxels.strided_map(self.kernel_size, self.stride, dilation=self.dilation)
         features = convolve(x.features, self.weight, map, self.bias)
         return SparseTensor(features, x.voxels.coarser(self.stride), (*x.finer, x.voxels))
@@ -182,6 +191,7 @@ class TransposedConv3d(_Conv3d):
     """Goes back to the voxels that the latest strided layer came from."""
 
     def forward(self, x: SparseTensor) -> SparseTensor:
+        _check(x)
         if not x.finer or x.finer[-1].coarser(self.stride) is not x.voxels:
             raise InputError(f"a transposed convolution of stride {self.stride} must undo a strided one of that stride")
         map = x.finer[-1].strided_map(self.kernel_size, self.stride, dilation=self.dilation)

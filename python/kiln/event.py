@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from kiln._calls import describe
 from kiln._derivatives import Context, Gradients, differentiable, transformable
-from kiln._errors import InputError
+from kiln._errors import InputError, expect
 from kiln._ops import custom_op, launch, under_autocast
 from kiln._shapes import new_outputs
 
@@ -135,6 +135,7 @@ def _batch(x: Tensor) -> Tensor:
 
 
 def _vector(weight: Tensor) -> Tensor:
+    expect("weight", weight, Tensor)
     return weight if weight.dim() else weight[None]
 
 

@@ -5,12 +5,12 @@ Each keyword argument is the tensor or number that an expression knows by that n
 
 from collections.abc import Mapping, Sequence
 from numbers import Integral
-from typing import Literal
+from typing import Literal, cast
 
 from torch import Tensor
 
-from kiln._errors import InputError
-from kiln._maps import Map
+from kiln._errors import InputError, expect
+from kiln._maps import Map, table_for
 from kiln._ops import autocast, custom_op, launch, precision
 from kiln._shapes import new_outputs
 
@@ -38,8 +38,11 @@ def _fused(
 
 
 def _setting(name: str, expression: str | None) -> str:
-    escaped = (expression or "").replace("\\", "\\\\").replace('"', '\\"')
-    return "" if expression is None else f' {name}="{escaped}"'
+    if expression is None:
+        return ""
+    expect(f"{name}, which is Lua source,", expression, str)
+    escaped = expression.replace("\\", "\\\\").replace('"', '\\"')
+    return f' {name}="{escaped}"'
 
 
 def _call(problem: str, arguments: Mapping[str, Tensor | float | None], **own: Tensor) -> Results:
@@ -53,8 +56,10 @@ def _call(problem: str, arguments: Mapping[str, Tensor | float | None], **own: T
             tensors[name] = value
         elif isinstance(value, (int, Integral)):
             integers[name] = int(value)
+        elif hasattr(value, "__float__") and getattr(value, "size", 1) == 1:
+            reals[name] = cast(float, value)
         elif value is not None:
-            reals[name] = value
+            raise InputError(f"{name} has the type {type(value).__name__}; expected Tensor or a number")
     if not tensors:
         raise InputError("an expression needs a tensor, to tell its device")
     names = " ".join([*tensors, *reals, *integers])
@@ -94,6 +99,6 @@ def convolve(
     **arguments: Tensor | float,
 ) -> Results:
     """`epilogue` of what `kiln.conv.convolve` gives."""
-    neighbor, schedule = map._table_for(input, transposed)
+    neighbor, schedule = table_for(input, map, transposed)
     own = {"input": autocast(input), "weight": autocast(weight), "neighbor": neighbor, "schedule": schedule}
     return _call("conv.forward" + _setting("epilogue", epilogue), {**arguments, "bias": autocast(bias)}, **own)

@@ -1,5 +1,6 @@
 """kiln.conv, against dense convolutions."""
 
+import copy
 import subprocess
 import sys
 import unittest
@@ -46,6 +47,17 @@ class Net(torch.nn.Module):
 
     def forward(self, features, coords, padded=False):
         return self.layers(conv.SparseTensor(features, conv.Voxels(coords, padded=padded))).features
+
+
+class Scene(Net):
+    """Keeps its voxels, and so their maps, from call to call."""
+
+    def __init__(self):
+        super().__init__()
+        self.voxels = conv.Voxels(scene())
+
+    def forward(self, features):
+        return self.layers(conv.SparseTensor(features, self.voxels)).features
 
 
 class Convolution(Case):
@@ -136,6 +148,29 @@ class Modules(Case):
             function = partial(net, padded=padded)
             self.assert_compiles_once(function, lambda n: (noise(n, 4), scene(n)), parameters=[*net.parameters()])
 
+    def test_exported_for_any_number_of_coarse_voxels(self):
+        net, x = Net(), noise(90, 4)
+        program = torch.export.export(net, (x, scene())).module()
+        for coords in scene(), scene() * 2:
+            self.assert_close(program(x, coords), net(x, coords))
+
+    def test_tracers_and_transforms_leave_the_voxels_usable(self):
+        x = noise(90, 4)
+        uses = {
+            "export": lambda net: torch.export.export(net, (x,)),
+            "export after an evaluation": lambda net: (torch.no_grad()(net)(x), torch.export.export(net, (x,))),
+            "grad": lambda net: torch.func.grad(lambda x: net(x).sum())(x),
+            "compile": lambda net: torch.compile(net, backend="aot_eager", fullgraph=True)(x),
+        }
+        for name, use in uses.items():
+            with self.subTest(name):
+                net = Scene()
+                wanted = Net.forward(net, x, net.voxels.coords)
+                use(net)
+                for got in net(x), copy.deepcopy(net)(x):
+                    self.assert_close(got, wanted)
+                    self.assert_close(*(torch.autograd.grad(y.sum(), x, retain_graph=True)[0] for y in (got, wanted)))
+
     @needs_gpu
     def test_a_frame_in_a_graph(self):
         net, x = Net(), noise(90, 4)
@@ -156,6 +191,18 @@ class Modules(Case):
             voxels.submanifold_map((3, 2, 3))
         with self.refuses("must undo a strided one"):
             conv.TransposedConv3d(4, 4)(conv.SparseTensor(noise(90, 4), voxels))
+
+    def test_wrong_types(self):
+        x, voxels = noise(90, 4), conv.Voxels(scene())
+        for kind in conv.SubmanifoldConv3d, conv.StridedConv3d, conv.TransposedConv3d:
+            with self.refuses("input has the type Tensor; expected SparseTensor"):
+                kind(4, 4)(x)
+            with self.refuses("voxels has the type Tensor; expected Voxels"):
+                kind(4, 4)(conv.SparseTensor(x, voxels.coords))
+            with self.refuses("in_channels is 0"):
+                kind(0, 4)
+        with self.refuses("map has the type Voxels; expected Map"):
+            conv.convolve(x, noise(4, 27, 4), voxels)
 
     def test_the_u_net_trains(self):
         command = [sys.executable, ROOT / "examples/sparse_unet.py", "--device", DEVICE, "--steps", "30"]

@@ -64,6 +64,8 @@ class Functions(Case):
     def test_wrong_input(self):
         with self.refuses(r"indices\[\d+,\d+\].* is out of range"):
             event.scatter(spikes_of(PRE), noise(1), self.indices, 3)
+        with self.refuses("weight has the type float; expected Tensor"):
+            event.scatter(torch.ones(3), 0.5, torch.zeros(3, 2).int(), 3)
         with self.refuses("indices is i64"):
             event.gather(noise(POST), noise(1), self.indices.long())
 

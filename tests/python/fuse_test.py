@@ -88,6 +88,10 @@ class Shapes(Case):
             fuse.apply("function(x) return x + transpose(x) end", x=torch.randn(3, 6))
         with self.refuses("only kiln.run"):
             fuse.apply("function(x, y) return swap(x, y, { 0 }, { 2 }) end", x=torch.randn(6), y=torch.randn(2))
+        with self.refuses("fn, which is Lua source, has the type function"):
+            fuse.apply(lambda x: x, x=torch.ones(3))
+        with self.refuses("w has the type ndarray; expected Tensor or a number"):
+            norm(torch.ones(3), np.ones(3))
         with self.refuses("needs a tensor"):
             fuse.apply("tanh", x=1.0)
 
