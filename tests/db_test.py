@@ -208,11 +208,11 @@ class Size(MockCase):
 
 
 class Pretuned(MockCase):
-    def test_every_committed_winner_serves_a_key_of_the_workload(self):
+    def test_each_card_has_a_winner_for_every_key_of_the_workload_and_no_other(self):
         folder = ROOT / "tunedb/pretuned"
         added = self.report("db", "import", *folder.glob("*.json"))["added"]
         self.assertGreater(added, 0)
-        report = self.report("db", "verify")
+        report = self.report("db", "verify", "--workload", folder / "workload.txt")
         self.assertEqual((report["checked"], report["retired"]), (added, 0))
         self.assertEqual(self.report("db", "export", "a.json", "--workload", folder / "workload.txt")["winners"], added)
 
