@@ -20,8 +20,15 @@ Gradients = tuple[Tensor | None, ...]
 in_function = ContextVar("in_function", default=False)  # an `autograd.Function` is taking care of tangents
 
 
-def transformable(op: Callable[P, R], **methods: Callable[..., object]) -> Callable[P, R]:
-    """By default it has no derivatives, as the op of a gradient has none."""
+def _refusal(why: str) -> Callable[..., NoReturn]:
+    def refuse(*_: object) -> NoReturn:
+        raise NotImplementedError(why)
+
+    return refuse
+
+
+def _transformable(op: Callable[P, R], **methods: Callable[..., object]) -> Callable[P, R]:
+    """`methods` are those of an `autograd.Function`, and include `backward`."""
 
     def forward(*args: P.args, **keywords: P.kwargs) -> object:
         earlier = in_function.set(True)
@@ -31,14 +38,9 @@ def transformable(op: Callable[P, R], **methods: Callable[..., object]) -> Calla
             in_function.reset(earlier)
         return tuple(results) if isinstance(results, list) else results
 
-    def refusal(kind: str) -> Callable[..., NoReturn]:
-        def refuse(*_: object) -> NoReturn:
-            raise NotImplementedError(f"{op} has no {kind}")
-
-        return refuse
-
     usual: dict[str, Any] = {"forward": forward, "setup_context": lambda ctx, inputs, output: None}
-    usual |= {"backward": refusal("gradient"), "jvp": refusal("forward-mode derivative")}
+    usual["jvp"] = _refusal(f"{op} has no forward-mode derivative")
+    usual["vmap"] = _refusal(f"{op} does not work under vmap; use a loop, or the op's own batch")
     function: Any = type("Kiln", (torch.autograd.Function,), {k: staticmethod(f) for k, f in (usual | methods).items()})
 
     def call(*args: P.args, **keywords: P.kwargs) -> R:
@@ -66,7 +68,20 @@ def differentiable(
         return *found, *[None] * (len(ctx.needs_input_grad) - len(found))
 
     torch.library.register_autograd(cast(Any, op), backward, setup_context=setup_context)
-    return transformable(op, setup_context=setup_context, backward=backward, **{"jvp": tangent} if tangent else {})
+    return _transformable(op, setup_context=setup_context, backward=backward, **{"jvp": tangent} if tangent else {})
+
+
+def gradient(op: Callable[P, R]) -> Callable[P, R]:
+    """Marks the op of a gradient, which has none of its own."""
+    refuse = _refusal(f"{op} has no gradient, so there is no second derivative")
+    torch.library.register_autograd(cast(Any, op), refuse)
+    return _transformable(op, backward=refuse)
+
+
+def forward_only(op: Callable[P, R]) -> Callable[P, R]:
+    refuse = _refusal(f"{op} has no gradient; detach its inputs, or call it under torch.no_grad()")
+    torch.library.register_autograd(cast(Any, op), refuse)
+    return op
 
 
 def may_drop_tangents() -> bool:

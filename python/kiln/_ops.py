@@ -9,6 +9,7 @@ from torch._subclasses import FakeTensor
 
 from kiln._contexts import cleared, contexts
 from kiln._derivatives import may_drop_tangents
+from kiln._errors import expect
 from kiln._native import run
 
 P = ParamSpec("P")
@@ -27,6 +28,13 @@ def custom_op(name: str, mutates: tuple[str, ...] = ()) -> Callable[[Callable[P,
         return cast(Callable[P, R], getattr(torch.ops.kiln, name).default)
 
     return declare
+
+
+def expect_tensors(**operands: Tensor | None) -> None:
+    """For those that a function looks into before its custom op has checked them."""
+    for name, operand in operands.items():
+        if operand is not None:
+            expect(name, operand, Tensor)
 
 
 def is_traced(tensor: Tensor) -> bool:

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from kiln._calls import describe
-from kiln._derivatives import Context, Gradients, differentiable, transformable
+from kiln._derivatives import Context, Gradients, differentiable, gradient
 from kiln._errors import InputError
-from kiln._ops import autocast, custom_op, launch, packed_like, precision
+from kiln._ops import autocast, custom_op, expect_tensors, launch, packed_like, precision
 
 __all__ = ["Layer", "fc_product", "layer", "linear", "product"]
 
@@ -58,7 +58,7 @@ def _forward(
     return output, scale
 
 
-@transformable
+@gradient
 @custom_op("clifford_backward")
 def _gradients(
     x: Tensor,
@@ -107,6 +107,7 @@ def _apply(
     bias_blades: BiasBlades = "scalar",
 ) -> Tensor:
     x, weight, other, bias = operands
+    expect_tensors(**dict(zip(OPERANDS[op], operands, strict=True)))
     trains = torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in operands)
     saves = trains and normalize and _is_connected(op, weight)
     settings = f"gate={bool(gate)} normalize={bool(normalize)} bias_blades={bias_blades}"
@@ -213,6 +214,9 @@ class Layer(nn.Module):
             nn.init.zeros_(self.linear_bias)
 
     def forward(self, x: Tensor) -> Tensor:
+        expect_tensors(x=x)
+        if x.dim() == 3 and x.shape[2] != self.linear_weight.shape[1]:
+            raise InputError(f"x has {x.shape[2]} features, but the layer takes {self.linear_weight.shape[1]}")
         operands = x, self.weight, self.linear_weight, self.linear_bias
         return _apply("layer", operands, self.signature, self.gate, self.normalize, self.eps, self.bias_blades)
 

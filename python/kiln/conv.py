@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from kiln._derivatives import Context, Gradients, differentiable, transformable
+from kiln._derivatives import Context, Gradients, differentiable, gradient
 from kiln._errors import InputError, expect
 from kiln._maps import Map, Size, Voxels, downsample, neighbors, table_for, transposed_table, triple
 from kiln._ops import autocast, custom_op, launch, precision
@@ -45,7 +45,7 @@ def _forward(
     return output
 
 
-@transformable
+@gradient
 @custom_op("conv_backward_input")
 def _backward_input(grad_output: Tensor, weight: Tensor, table: Tensor, schedule: Tensor, transposed: bool) -> Tensor:
     grad_input = grad_output.new_empty(table.shape[0], weight.shape[2])
@@ -55,7 +55,7 @@ def _backward_input(grad_output: Tensor, weight: Tensor, table: Tensor, schedule
     return grad_input
 
 
-@transformable
+@gradient
 @custom_op("conv_backward_weight")
 def _backward_weight(
     grad_output: Tensor, input: Tensor, neighbor: Tensor, schedule: Tensor, with_bias: bool

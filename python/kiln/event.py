@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from kiln._calls import describe
-from kiln._derivatives import Context, Gradients, differentiable, transformable
-from kiln._errors import InputError, expect
-from kiln._ops import custom_op, launch, under_autocast
+from kiln._derivatives import Context, Gradients, differentiable, gradient
+from kiln._errors import InputError
+from kiln._ops import custom_op, expect_tensors, launch, under_autocast
 from kiln._shapes import new_outputs
 
 __all__ = ["FixedProbability", "connect", "gather", "prepare", "scatter"]
@@ -33,7 +33,7 @@ def _gather(post: Tensor, weight: Tensor, indices: Tensor) -> Tensor:
     return pre
 
 
-@transformable
+@gradient
 @custom_op("event_weight_grad")
 def _weight_grad(spikes: Tensor, grad_post: Tensor, indices: Tensor, shared: bool, binary: bool, rate: float) -> Tensor:
     grad_weight = grad_post.new_empty((1,) if shared else indices.shape)
@@ -116,6 +116,7 @@ def scatter(
     If `binary`, any spike but 0 counts as 1, yet derivatives pass through as if it counted in full, which is what a
     surrogate gradient needs. `rate` is the share of neurons that fire: a hint for tuning. `layout` is from `prepare`.
     """
+    expect_tensors(spikes=spikes, weight=weight)
     if n_post < 0:
         raise InputError(f"n_post is {n_post}; expected 0 or more")
     post = _differentiable_scatter(_batch(spikes), _vector(weight), indices, layout, n_post, binary, rate)
@@ -124,6 +125,7 @@ def scatter(
 
 def gather(post: Tensor, weight: Tensor, indices: Tensor) -> Tensor:
     """The transpose of `scatter`: each neuron's weighted sum over its targets in `post` [..., n_post]."""
+    expect_tensors(post=post, weight=weight)
     if under_autocast(post):
         post = post.to(weight.dtype)
     pre = _differentiable_gather(_batch(post), _vector(weight), indices)
@@ -135,7 +137,6 @@ def _batch(x: Tensor) -> Tensor:
 
 
 def _vector(weight: Tensor) -> Tensor:
-    expect("weight", weight, Tensor)
     return weight if weight.dim() else weight[None]
 
 

@@ -9,6 +9,7 @@ from typing import Literal, cast
 
 from torch import Tensor
 
+from kiln._derivatives import forward_only
 from kiln._errors import InputError, expect
 from kiln._maps import Map, table_for
 from kiln._ops import autocast, custom_op, launch, precision
@@ -19,6 +20,7 @@ __all__ = ["apply", "convolve", "gemm"]
 Results = Tensor | tuple[Tensor, ...]
 
 
+@forward_only
 @custom_op("fused")
 def _fused(
     problem: str,

@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kiln._derivatives import Context, Gradients, differentiable, transformable
+from kiln._derivatives import Context, Gradients, differentiable, gradient
 from kiln._errors import InputError
-from kiln._ops import autocast, custom_op, launch, packed_like
+from kiln._ops import autocast, custom_op, expect_tensors, launch, packed_like
 
 __all__ = ["chunk_gdn2", "step"]
 
@@ -42,7 +42,7 @@ def _forward(
     return output, state
 
 
-@transformable
+@gradient
 @custom_op("gdn2_backward")
 def _gradients(
     q: Tensor,
@@ -139,6 +139,7 @@ def chunk_gdn2(
     With `use_gate_in_kernel`, the log decay is `-exp(A_log) * softplus(g + dt_bias)`, for `A_log` [H] and `dt_bias`
     [H*K]. `cu_seqlens_cpu` and `safe_gate` are hints that Kiln has no use for.
     """
+    expect_tensors(**_tokens(q, k, v, g, b, w), cu_seqlens=cu_seqlens, A_log=A_log, dt_bias=dt_bias)
     if use_gate_in_kernel:
         if A_log is None:
             raise InputError("use_gate_in_kernel needs A_log")
@@ -163,6 +164,7 @@ def step(
     use_qk_l2norm_in_kernel: bool = False,
 ) -> Tensor:
     """Decodes a token or a few, and updates `state[slots]` in place. It has no derivatives."""
+    expect_tensors(**_tokens(q, k, v, g, b, w), state=state, slots=slots)
     if torch.is_grad_enabled() and any(x.requires_grad for x in (q, k, v, g, b, w, state)):
         raise InputError("gdn2.step has no gradient: call it under torch.no_grad(), or use chunk_gdn2")
     return _step(*_in_dtypes(q, k, v, g, b, w), state, _narrow(slots), scale, use_qk_l2norm_in_kernel)

@@ -82,7 +82,11 @@ class Modules(Case):
         self.assert_close(torch.func.grad(lambda x: layer(x).sum())(x), torch.autograd.grad(layer(x).sum(), x)[0])
         self.assertRaisesRegex(NotImplementedError, "forward-mode", torch.func.jvp, layer, (x,), (x,))
         (grad,) = torch.autograd.grad(layer(x).sum(), x, create_graph=True)
-        self.assertRaisesRegex(RuntimeError, "no autograd formula", grad.sum().backward)
+        self.assertRaisesRegex(NotImplementedError, "no second derivative", grad.sum().backward)
+        twice = torch.func.grad(lambda x: torch.func.grad(lambda x: layer(x).sum())(x).sum())
+        self.assertRaisesRegex(NotImplementedError, "no second derivative", twice, x)
+        self.assertRaisesRegex(NotImplementedError, "under vmap", torch.vmap(layer), x[None])
+        self.assert_close(torch.vmap(lambda factor: layer(x) * factor)(torch.ones(1))[0], layer(x))
 
     def test_meta_tensors(self):
         layer = clifford.Layer(8, 12, signature=(3, 0, 1), device="meta")
@@ -105,6 +109,10 @@ class Modules(Case):
             clifford.product(noise(8, 7, 8), noise(8, 7, 8), noise(8, 10))
         with self.refuses("x has shape"):
             clifford.product(noise(8), noise(8))
+        with self.refuses("x has 16 features, but the layer takes 8"):
+            clifford.Layer(8)(noise(8, 7, 16))
+        with self.refuses("y has the type list; expected Tensor"):
+            clifford.product(noise(8, 7, 8), [1.0])
         with self.refuses("p is"):
             clifford.Layer(8, signature=(6,))
 

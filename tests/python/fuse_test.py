@@ -97,7 +97,7 @@ class Shapes(Case):
 
     def test_derivatives_are_refused(self):
         x, w = noise(7, 16), noise(16)
-        self.assertRaisesRegex(RuntimeError, "no autograd formula", norm(x, w).sum().backward)
+        self.assertRaisesRegex(NotImplementedError, "has no gradient", norm(x, w).sum().backward)
         self.assertRaisesRegex(NotImplementedError, "forward-mode", torch.func.jvp, norm, (x, w), (x, w))
         x, w = x.detach(), w.detach()
 

@@ -106,6 +106,12 @@ class Decoding(Case):
         with self.refuses("no gradient"):
             step(*self.inputs, 2 * noise(2, H, K, V))
 
+    def test_wrong_types(self):
+        with self.refuses("slots has the type list; expected Tensor"):
+            step(*self.inputs, torch.zeros(2, H, K, V), [0, 1])
+        with self.refuses("cu_seqlens has the type list; expected Tensor"):
+            chunk_gdn2(*self.inputs, cu_seqlens=[0, 1])
+
     def test_a_state_is_never_copied(self):
         with self.refuses("state: .*the last must be 1"):
             step(*self.inputs, torch.zeros(2, H, V, K).mT)
