@@ -15,9 +15,10 @@ enable_testing()
 pkg_check_modules(Cmocka REQUIRED IMPORTED_TARGET cmocka)
 find_program(LUA NAMES lua5.4 lua REQUIRED)
 foreach(candidate python3 /usr/bin/python3)
-  execute_process(COMMAND ${candidate} -c "import numpy" RESULT_VARIABLE lacks OUTPUT_QUIET ERROR_QUIET)
+  execute_process(COMMAND ${candidate} -c "import numpy, sys; print(sys.executable, end='')"
+                  RESULT_VARIABLE lacks OUTPUT_VARIABLE path ERROR_QUIET)
   if(NOT python AND lacks EQUAL 0)
-    set(python ${candidate})
+    set(python ${path}) # and not its name, since PATH may differ when the tests run
   endif()
 endforeach()
 if(NOT python)
