@@ -31,7 +31,7 @@ def custom_op(name: str, mutates: tuple[str, ...] = ()) -> Callable[[Callable[P,
 
 
 def expect_tensors(**operands: Tensor | None) -> None:
-    """For those that a function looks into before its custom op has checked them."""
+    """For those that a function looks into before its custom op has checked them. None passes, as absent."""
     for name, operand in operands.items():
         if operand is not None:
             expect(name, operand, Tensor)

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from kiln._calls import describe
 from kiln._derivatives import Context, Gradients, differentiable, gradient
-from kiln._errors import InputError
+from kiln._errors import InputError, expect
 from kiln._ops import autocast, custom_op, expect_tensors, launch, packed_like, precision
 
 __all__ = ["Layer", "fc_product", "layer", "linear", "product"]
@@ -214,7 +214,7 @@ class Layer(nn.Module):
             nn.init.zeros_(self.linear_bias)
 
     def forward(self, x: Tensor) -> Tensor:
-        expect_tensors(x=x)
+        expect("x", x, Tensor)
         if x.dim() == 3 and x.shape[2] != self.linear_weight.shape[1]:
             raise InputError(f"x has {x.shape[2]} features, but the layer takes {self.linear_weight.shape[1]}")
         operands = x, self.weight, self.linear_weight, self.linear_bias

@@ -111,6 +111,8 @@ class Modules(Case):
             clifford.product(noise(8), noise(8))
         with self.refuses("x has 16 features, but the layer takes 8"):
             clifford.Layer(8)(noise(8, 7, 16))
+        with self.refuses("x has the type NoneType; expected Tensor"):
+            clifford.Layer(8)(None)
         with self.refuses("y has the type list; expected Tensor"):
             clifford.product(noise(8, 7, 8), [1.0])
         with self.refuses("p is"):

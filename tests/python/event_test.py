@@ -66,6 +66,8 @@ class Functions(Case):
             event.scatter(spikes_of(PRE), noise(1), self.indices, 3)
         with self.refuses("weight has the type float; expected Tensor"):
             event.scatter(torch.ones(3), 0.5, torch.zeros(3, 2).int(), 3)
+        with self.refuses("weight has the type NoneType; expected Tensor"):
+            event.scatter(torch.ones(3), None, torch.zeros(3, 2).int(), 3)
         with self.refuses("post has the type list; expected Tensor"):
             event.gather([0.0] * POST, noise(1), self.indices)
         with self.refuses("indices is i64"):
