@@ -9,7 +9,7 @@ from torch import Tensor
 
 from kiln._errors import InputError, expect
 from kiln._keeping import bare, keeper
-from kiln._ops import custom_op, launch
+from kiln._ops import custom_op, expect_tensors, launch
 
 Size = int | Sequence[int]
 Triple = tuple[int, int, int]
@@ -71,12 +71,14 @@ def neighbors(
     coords: Tensor, out_coords: Tensor | None = None, kernel_size: Size = 3, stride: Size = 1, dilation: Size = 1
 ) -> Tensor:
     """[M,V]: the row of `coords` under each tap of each output, or -1."""
+    expect_tensors({"coords": coords}, out_coords=out_coords)
     geometry = triple("kernel_size", kernel_size), triple("stride", stride), triple("dilation", dilation)
     return _neighbors(coords, out_coords, *geometry)
 
 
 def downsample(coords: Tensor, stride: Size = 2) -> tuple[Tensor, Tensor]:
     """The distinct coarse voxels, padded to as many rows as `coords`, and their count."""
+    expect("coords", coords, Tensor)
     return _downsample(coords, triple("stride", stride))
 
 
@@ -100,6 +102,7 @@ class Map:
     """
 
     def __init__(self, neighbor: Tensor, inputs: int, *, submanifold: bool = False) -> None:
+        expect("neighbor", neighbor, Tensor)
         if neighbor.dim() != 2:
             raise InputError(f"neighbor has rank {neighbor.dim()}; expected [M,V]")
         self.neighbor, self.inputs, self.submanifold = bare(neighbor), inputs, submanifold

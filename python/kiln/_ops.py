@@ -30,11 +30,13 @@ def custom_op(name: str, mutates: tuple[str, ...] = ()) -> Callable[[Callable[P,
     return declare
 
 
-def expect_tensors(**operands: Tensor | None) -> None:
-    """For those that a function looks into before its custom op has checked them. None passes, as absent."""
-    for name, operand in operands.items():
-        if operand is not None:
-            expect(name, operand, Tensor)
+def expect_tensors(required: Mapping[str, Tensor], **optional: Tensor | None) -> None:
+    """Python looks into operands before the library does, and PyTorch lets None pass for any tensor."""
+    for name, operand in required.items():
+        expect(name, operand, Tensor)
+    for name, given in optional.items():
+        if given is not None:
+            expect(name, given, Tensor)
 
 
 def is_traced(tensor: Tensor) -> bool:

@@ -107,7 +107,7 @@ def _apply(
     bias_blades: BiasBlades = "scalar",
 ) -> Tensor:
     x, weight, other, bias = operands
-    expect_tensors(**dict(zip(OPERANDS[op], operands, strict=True)))
+    expect_tensors({"x": x}, **dict(zip(OPERANDS[op][1:], operands[1:], strict=True)))
     trains = torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in operands)
     saves = trains and normalize and _is_connected(op, weight)
     settings = f"gate={bool(gate)} normalize={bool(normalize)} bias_blades={bias_blades}"

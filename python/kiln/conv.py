@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from kiln._derivatives import Context, Gradients, differentiable, gradient
 from kiln._errors import InputError, expect
 from kiln._maps import Map, Size, Voxels, downsample, neighbors, table_for, transposed_table, triple
-from kiln._ops import autocast, custom_op, launch, precision
+from kiln._ops import autocast, custom_op, expect_tensors, launch, precision
 
 __all__ = [
     "Map",
@@ -95,6 +95,7 @@ def convolve(
     input: Tensor, weight: Tensor, map: Map, bias: Tensor | None = None, *, transposed: bool = False
 ) -> Tensor:
     """`input` [N,Ci] and `weight` [Co,V,Ci] give [M,Co]. `transposed` goes from the map's outputs to its inputs."""
+    expect_tensors({"weight": weight}, bias=bias)
     neighbor, schedule = table_for(input, map, transposed)
     submanifold = map.submanifold and not transposed
     needs_opposite = torch.is_grad_enabled() and input.requires_grad and not submanifold

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from kiln._calls import describe
 from kiln._derivatives import Context, Gradients, differentiable, gradient
 from kiln._errors import InputError, expect
-from kiln._ops import custom_op, launch, under_autocast
+from kiln._ops import custom_op, expect_tensors, launch, under_autocast
 from kiln._shapes import new_outputs
 
 __all__ = ["FixedProbability", "connect", "gather", "prepare", "scatter"]
@@ -116,8 +116,7 @@ def scatter(
     If `binary`, any spike but 0 counts as 1, yet derivatives pass through as if it counted in full, which is what a
     surrogate gradient needs. `rate` is the share of neurons that fire: a hint for tuning. `layout` is from `prepare`.
     """
-    expect("spikes", spikes, Tensor)
-    expect("weight", weight, Tensor)
+    expect_tensors({"spikes": spikes, "weight": weight, "indices": indices}, layout=layout)
     if n_post < 0:
         raise InputError(f"n_post is {n_post}; expected 0 or more")
     post = _differentiable_scatter(_batch(spikes), _vector(weight), indices, layout, n_post, binary, rate)
@@ -126,8 +125,7 @@ def scatter(
 
 def gather(post: Tensor, weight: Tensor, indices: Tensor) -> Tensor:
     """The transpose of `scatter`: each neuron's weighted sum over its targets in `post` [..., n_post]."""
-    expect("post", post, Tensor)
-    expect("weight", weight, Tensor)
+    expect_tensors({"post": post, "weight": weight, "indices": indices})
     if under_autocast(post):
         post = post.to(weight.dtype)
     pre = _differentiable_gather(_batch(post), _vector(weight), indices)
@@ -144,6 +142,7 @@ def _vector(weight: Tensor) -> Tensor:
 
 def prepare(indices: Tensor, n_post: int) -> Tensor:
     """A layout of a table that does not change, which makes a scatter with one weight faster."""
+    expect("indices", indices, Tensor)
     return _prepare(indices, n_post)
 
 

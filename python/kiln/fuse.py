@@ -12,7 +12,7 @@ from torch import Tensor
 from kiln._derivatives import forward_only
 from kiln._errors import InputError, expect
 from kiln._maps import Map, table_for
-from kiln._ops import autocast, custom_op, launch, precision
+from kiln._ops import autocast, custom_op, expect_tensors, launch, precision
 from kiln._shapes import new_outputs
 
 __all__ = ["apply", "convolve", "gemm"]
@@ -85,6 +85,7 @@ def gemm(
     **arguments: Tensor | float,
 ) -> Results:
     """`epilogue(prologue(a) @ b.mT)`, or with `b_layout="kn"`, the same of `b` itself."""
+    expect_tensors({"a": a, "b": b})
     problem = f"gemm b_layout={b_layout}" + _setting("prologue", prologue) + _setting("epilogue", epilogue)
     return _call(problem, arguments, a=autocast(a), b=autocast(b))
 
@@ -101,6 +102,7 @@ def convolve(
     **arguments: Tensor | float,
 ) -> Results:
     """`epilogue` of what `kiln.conv.convolve` gives."""
+    expect_tensors({"weight": weight}, bias=bias)
     neighbor, schedule = table_for(input, map, transposed)
     own = {"input": autocast(input), "weight": autocast(weight), "neighbor": neighbor, "schedule": schedule}
     return _call("conv.forward" + _setting("epilogue", epilogue), {**arguments, "bias": autocast(bias)}, **own)

@@ -139,10 +139,11 @@ def chunk_gdn2(
     With `use_gate_in_kernel`, the log decay is `-exp(A_log) * softplus(g + dt_bias)`, for `A_log` [H] and `dt_bias`
     [H*K]. `cu_seqlens_cpu` and `safe_gate` are hints that Kiln has no use for.
     """
-    expect_tensors(**_tokens(q, k, v, g, b, w), cu_seqlens=cu_seqlens, A_log=A_log, dt_bias=dt_bias)
+    expect_tensors(_tokens(q, k, v, g, b, w), initial_state=initial_state, cu_seqlens=cu_seqlens)
     if use_gate_in_kernel:
         if A_log is None:
             raise InputError("use_gate_in_kernel needs A_log")
+        expect_tensors({"A_log": A_log}, dt_bias=dt_bias)
         g = g.float() if dt_bias is None else g.float() + dt_bias.reshape(g.shape[-2:])
         g = -A_log.float().exp().reshape(-1, 1) * torch.nn.functional.softplus(g)
     tokens, l2norm = _in_dtypes(q, k, v, g, b, w), use_qk_l2norm_in_kernel
@@ -164,7 +165,7 @@ def step(
     use_qk_l2norm_in_kernel: bool = False,
 ) -> Tensor:
     """Decodes a token or a few, and updates `state[slots]` in place. It has no derivatives."""
-    expect_tensors(**_tokens(q, k, v, g, b, w), state=state, slots=slots)
+    expect_tensors({**_tokens(q, k, v, g, b, w), "state": state}, slots=slots)
     if torch.is_grad_enabled() and any(x.requires_grad for x in (q, k, v, g, b, w, state)):
         raise InputError("gdn2.step has no gradient: call it under torch.no_grad(), or use chunk_gdn2")
     return _step(*_in_dtypes(q, k, v, g, b, w), state, _narrow(slots), scale, use_qk_l2norm_in_kernel)

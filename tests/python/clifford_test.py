@@ -111,12 +111,16 @@ class Modules(Case):
             clifford.product(noise(8), noise(8))
         with self.refuses("x has 16 features, but the layer takes 8"):
             clifford.Layer(8)(noise(8, 7, 16))
-        with self.refuses("x has the type NoneType; expected Tensor"):
-            clifford.Layer(8)(None)
-        with self.refuses("y has the type list; expected Tensor"):
-            clifford.product(noise(8, 7, 8), [1.0])
         with self.refuses("p is"):
             clifford.Layer(8, signature=(6,))
+
+    def test_wrong_types(self):
+        x, per_grade = noise(8, 7, 8), noise(4, 8, 8)
+        self.assert_needs_tensors(clifford.Layer(8), x=x)
+        self.assert_needs_tensors(clifford.product, x=x, y=x)
+        self.assert_needs_tensors(clifford.fc_product, x=x, y=x, weight=noise(20, 8, 8))
+        self.assert_needs_tensors(clifford.linear, x=x, weight=per_grade)
+        self.assert_needs_tensors(clifford.layer, x=x, linear_weight=per_grade)
 
 
 main()

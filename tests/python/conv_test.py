@@ -12,7 +12,7 @@ import torch
 from support import DEVICE, FOLDER, GPU, ROOT, Case, configure, main, needs_gpu, noise, not_simulated
 from torch.nn.functional import conv3d, conv_transpose3d
 
-from kiln import _maps, conv
+from kiln import _maps, conv, fuse
 
 SIDE = 8
 
@@ -203,6 +203,12 @@ class Modules(Case):
                 kind(0, 4)
         with self.refuses("map has the type Voxels; expected Map"):
             conv.convolve(x, noise(4, 27, 4), voxels)
+        map, operands = voxels.submanifold_map(), {"input": x, "weight": noise(4, 27, 4)}
+        self.assert_needs_tensors(lambda *tensors: conv.convolve(*tensors, map), **operands)
+        self.assert_needs_tensors(lambda *tensors: fuse.convolve(*tensors, map, epilogue="relu"), **operands)
+        self.assert_needs_tensors(conv.neighbors, coords=voxels.coords)
+        self.assert_needs_tensors(conv.downsample, coords=voxels.coords)
+        self.assert_needs_tensors(lambda neighbor: conv.Map(neighbor, 90), neighbor=map.neighbor)
 
     def test_the_u_net_trains(self):
         command = [sys.executable, ROOT / "examples/sparse_unet.py", "--device", DEVICE, "--steps", "30"]

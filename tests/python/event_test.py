@@ -64,14 +64,15 @@ class Functions(Case):
     def test_wrong_input(self):
         with self.refuses(r"indices\[\d+,\d+\].* is out of range"):
             event.scatter(spikes_of(PRE), noise(1), self.indices, 3)
-        with self.refuses("weight has the type float; expected Tensor"):
-            event.scatter(torch.ones(3), 0.5, torch.zeros(3, 2).int(), 3)
-        with self.refuses("weight has the type NoneType; expected Tensor"):
-            event.scatter(torch.ones(3), None, torch.zeros(3, 2).int(), 3)
-        with self.refuses("post has the type list; expected Tensor"):
-            event.gather([0.0] * POST, noise(1), self.indices)
         with self.refuses("indices is i64"):
             event.gather(noise(POST), noise(1), self.indices.long())
+
+    @not_simulated
+    def test_wrong_types(self):
+        table = {"weight": noise(1), "indices": self.indices}
+        self.assert_needs_tensors(lambda *tensors: event.scatter(*tensors, POST), spikes=spikes_of(PRE), **table)
+        self.assert_needs_tensors(event.gather, post=noise(POST), **table)
+        self.assert_needs_tensors(lambda indices: event.prepare(indices, POST), indices=self.indices)
 
 
 class Modules(Case):

@@ -94,6 +94,7 @@ class Shapes(Case):
             norm(torch.ones(3), np.ones(3))
         with self.refuses("needs a tensor"):
             fuse.apply("tanh", x=1.0)
+        self.assert_needs_tensors(fuse.gemm, a=torch.ones(3, 8), b=torch.ones(5, 8))
 
     def test_derivatives_are_refused(self):
         x, w = noise(7, 16), noise(16)

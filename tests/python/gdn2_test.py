@@ -107,6 +107,9 @@ class Decoding(Case):
             step(*self.inputs, 2 * noise(2, H, K, V))
 
     def test_wrong_types(self):
+        six = dict(zip(("query", "key", "value", "log_decay", "erase", "write"), self.inputs, strict=True))
+        self.assert_needs_tensors(chunk_gdn2, **six)
+        self.assert_needs_tensors(step, **six, state=torch.zeros(2, H, K, V))
         with self.refuses("slots has the type list; expected Tensor"):
             step(*self.inputs, torch.zeros(2, H, K, V), [0, 1])
         with self.refuses("cu_seqlens has the type list; expected Tensor"):

@@ -88,6 +88,13 @@ class Case(unittest.TestCase):
     def refuses(self, message):
         return self.assertRaisesRegex(kiln.InputError, message)
 
+    def assert_needs_tensors(self, function, **tensors):
+        """Anything else in the place of one is refused by name. They are passed in order."""
+        for name in tensors:
+            for wrong in None, [1.0]:
+                with self.refuses(rf"\b{name} (is missing|has the type {type(wrong).__name__}; expected Tensor)"):
+                    function(*(tensors | {name: wrong}).values())
+
 
 def main():
     if GPU and not torch.cuda.is_available():
