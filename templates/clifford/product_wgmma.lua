@@ -72,8 +72,8 @@ local PRODUCER = cuda [[
 
 -- By the blocks that share a factor, who take turns.
 local LOAD_FACTOR = {
-    "tma_load(full, to, map, 0, work.row, chunk * chunk_k, l2_policy(false));",
-    "if (n % 2 == cluster_rank()) tma_multicast(full, to, map, 0, work.row, chunk * chunk_k, l2_policy(false), 0b11);",
+    "tma_load(full, to, map, 0, work.row, chunk * chunk_k);",
+    "if (n % 2 == cluster_rank()) tma_multicast(full, to, map, 0, work.row, chunk * chunk_k, 0b11);",
 }
 
 local CONSUMER = cuda [[

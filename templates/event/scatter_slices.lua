@@ -14,11 +14,13 @@ local walk = require "event.walk"
 
 local slices = {}
 
+local MANY_SLICES = 16 -- beside which one more reader costs little, even in a batch that fills the card
+
 local KERNEL = cuda [[
     // Blocks that read the same synapses run side by side, and meet in L2.
-    constexpr u32 slices = ${s.slices}, parts = ${s.parts}, cluster = ${s.cluster};
-    const u32 group = blockIdx.x / cluster, number = group % slices, b = group / slices % u32(B);
-    const u32 part = group / slices / u32(B) * cluster + blockIdx.x % cluster;
+    constexpr u32 slices = ${s.slices}, parts = ${s.parts}, cluster = ${s.cluster}, readers = ${readers};
+    const u32 group = blockIdx.x / cluster, number = group % readers, b = group / readers % u32(B);
+    const u32 part = group / readers / u32(B) * cluster + blockIdx.x % cluster;
     const Slice slice(shared_memory(), number);
     await_stream();
     ${check}
@@ -35,12 +37,18 @@ local KERNEL = cuda [[
 ]]
 
 local FROM_TABLE = cuda [[
-    const RangeCheck checked = walk(own_spikes, indices, weight, part, list, [&](const Hits& hits) {
+    ${checked}walk(own_spikes, indices, weight, part, list, [&](const Hits& hits) {
         Term terms[depth * width];
         #pragma unroll
         for (u32 h = 0; h < depth * width; h++) terms[h] = {hits[h].target - slice.first, hits[h].amount};
         slice.add(terms);
     });
+]]
+
+-- Where the card has room to spare, the time is one block's latency, of which the range check would be a tenth.
+local CHECK_IN_SPARE_READER = cuda [[
+    if (number == slices)  // it has no slice, and only checks the targets
+        return walk(own_spikes, indices, weight, part, list, [](const Hits&) {}).finish(bad_indices);
 ]]
 
 local FROM_LAYOUT = cuda [[
@@ -102,10 +110,11 @@ local function include_layout(plan, p, c, s)
     return FROM_LAYOUT { drive = p.binary and "" or "drive_of<Sum>(own_spikes, row)" }
 end
 
-local function include_table(plan, c, s)
+local function include_table(plan, c, s, spare_reader)
     walk.include(plan, s.walk)
     slice.include(plan, c, s.range)
-    return FROM_TABLE
+    return spare_reader and { CHECK_IN_SPARE_READER, FROM_TABLE { checked = "" } }
+        or FROM_TABLE { checked = "const RangeCheck checked = " }
 end
 
 ---@param plan Plan
@@ -115,19 +124,21 @@ end
 function slices.plan(plan, p, c, s)
     local sorted, partials = rawget(c, "sorted"), s.parts // s.cluster
     local whole = partials == 1
-    local add = sorted and include_layout(plan, p, c, s) or include_table(plan, c, s)
+    local spare_reader = not sorted and s.slices >= MANY_SLICES and 2 * s.slices * s.parts <= p.target.multiprocessors
+    local readers = s.slices + (spare_reader and 1 or 0)
+    local add = sorted and include_layout(plan, p, c, s) or include_table(plan, c, s, spare_reader)
     local checks = sorted and whole
     if not whole then plan:buffer("partial", sums.type(p), p.B * partials * p.n_post) end
     plan:kernel {
         name = "scatter_slices",
-        grid = p.B * s.slices * s.parts + (checks and expr.min(p.B, 1) * s.cluster or 0),
+        grid = p.B * readers * s.parts + (checks and expr.min(p.B, 1) * s.cluster or 0),
         block = s.walk.threads,
         cluster = s.cluster,
         resident = machine.resident(s.walk.threads),
         shared = s.shared,
         body = KERNEL {
-            s = s, add = add, output = whole and sums.output(plan, sorted) or {},
-            report = sorted and {} or "checked.finish(bad_indices);",
+            s = s, readers = readers, add = add, output = whole and sums.output(plan, sorted) or {},
+            report = (sorted or spare_reader) and {} or "checked.finish(bad_indices);",
             check = checks and CHECK_IN_SPARE_CLUSTER or {},
             close = whole and "slice.drain(i64(b) * n_post, output);" or TO_PARTIAL,
         },

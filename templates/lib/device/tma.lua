@@ -6,23 +6,13 @@ local cuda = require "lib.template"
 ---@type Primitive[]
 return {
     {
-        names = "l2_policy prefetch_tensor_map",
+        names = "prefetch_tensor_map",
         ptx = cuda [[
-            // A cache hint. What is read only `once` is evicted first, and so displaces little else.
-            __device__ __forceinline__ u64 l2_policy(bool once) {
-                u64 policy;
-                if (once) asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
-                else asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
-                return policy;
-            }
             __device__ __forceinline__ void prefetch_tensor_map(const TensorMap& map) {
                 asm volatile("prefetch.tensormap [%0];" :: "l"(&map) : "memory");
             }
         ]],
-        plain = cuda [[
-            inline u64 l2_policy(bool once) { return once; }
-            inline void prefetch_tensor_map(const TensorMap&) {}
-        ]],
+        plain = cuda "inline void prefetch_tensor_map(const TensorMap&) {}",
     },
     {
         names = "plain_box",
@@ -48,24 +38,42 @@ return {
     {
         names = "tma_load tma_multicast",
         ptx = cuda [[
+            // What is read only `once` is evicted from L2 first. Other loads take no hint: even evict_normal costs 2%.
+            __device__ __forceinline__ u64 evict_first() {
+                u64 policy;
+                asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+                return policy;
+            }
             __device__ __forceinline__ void tma_load(Barrier& full, void* to, const TensorMap& map, u32 z, u32 y, u32 x,
-                                                     u64 policy) {
-                asm volatile("cp.async.bulk.tensor.3d" OWN_SHARED ".global.mbarrier::complete_tx::bytes.L2::cache_hint "
-                             "[%0], [%1, {%2, %3, %4}], [%5], %6;"
-                             :: "r"(shared_address(to)), "l"(&map), "r"(x), "r"(y), "r"(z), "r"(shared_address(&full)),
-                                "l"(policy) : "memory");
+                                                     bool once = false) {
+                const u32 box = shared_address(to), barrier = shared_address(&full);
+                if (once)
+                    asm volatile("cp.async.bulk.tensor.3d" OWN_SHARED ".global.mbarrier::complete_tx::bytes"
+                                 ".L2::cache_hint [%0], [%1, {%2, %3, %4}], [%5], %6;"
+                                 :: "r"(box), "l"(&map), "r"(x), "r"(y), "r"(z), "r"(barrier), "l"(evict_first())
+                                 : "memory");
+                else
+                    asm volatile("cp.async.bulk.tensor.3d" OWN_SHARED ".global.mbarrier::complete_tx::bytes "
+                                 "[%0], [%1, {%2, %3, %4}], [%5];"
+                                 :: "r"(box), "l"(&map), "r"(x), "r"(y), "r"(z), "r"(barrier) : "memory");
             }
             __device__ __forceinline__ void tma_multicast(Barrier& full, void* to, const TensorMap& map, u32 z, u32 y,
-                                                          u32 x, u64 policy, u16 blocks) {
-                asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
-                             ".multicast::cluster.L2::cache_hint [%0], [%1, {%2, %3, %4}], [%5], %6, %7;"
-                             :: "r"(shared_address(to)), "l"(&map), "r"(x), "r"(y), "r"(z), "r"(shared_address(&full)),
-                                "h"(blocks), "l"(policy) : "memory");
+                                                          u32 x, u16 blocks, bool once = false) {
+                const u32 box = shared_address(to), barrier = shared_address(&full);
+                if (once)
+                    asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
+                                 ".multicast::cluster.L2::cache_hint [%0], [%1, {%2, %3, %4}], [%5], %6, %7;"
+                                 :: "r"(box), "l"(&map), "r"(x), "r"(y), "r"(z), "r"(barrier), "h"(blocks),
+                                    "l"(evict_first()) : "memory");
+                else
+                    asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
+                                 ".multicast::cluster [%0], [%1, {%2, %3, %4}], [%5], %6;"
+                                 :: "r"(box), "l"(&map), "r"(x), "r"(y), "r"(z), "r"(barrier), "h"(blocks) : "memory");
             }
         ]],
         plain = cuda [[
-            inline void tma_multicast(Barrier& full, void* to, const TensorMap& map, u32 z, u32 y, u32 x, u64,
-                                      u16 blocks) {
+            inline void tma_multicast(Barrier& full, void* to, const TensorMap& map, u32 z, u32 y, u32 x, u16 blocks,
+                                      bool = false) {
                 const u32 bytes = map.box[0] * map.box[1] * map.box[2] * map.element_size;
                 plain_deliver(full, to, bytes, blocks, [&](char* box) {
                     plain_box(to, map, z, y, x, [&](u32 at, const char* from) {
@@ -74,8 +82,8 @@ return {
                     });
                 });
             }
-            inline void tma_load(Barrier& full, void* to, const TensorMap& map, u32 z, u32 y, u32 x, u64 policy) {
-                tma_multicast(full, to, map, z, y, x, policy, 1 << cluster_rank());
+            inline void tma_load(Barrier& full, void* to, const TensorMap& map, u32 z, u32 y, u32 x, bool = false) {
+                tma_multicast(full, to, map, z, y, x, 1 << cluster_rank());
             }
         ]],
     },

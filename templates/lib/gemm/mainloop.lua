@@ -210,6 +210,9 @@ local function objection(target, s)
         or s.slabs > (wgmma.from_registers(s) and 1 or 2) then
         return "a warpgroup takes 64 or 128 rows"
     end
+    if s.warpgroups == 3 and s.tile_n > 192 then -- ptxas holds it to the block's count, whatever setmaxnreg gives
+        return "one wgmma needs too many registers"
+    end
     if wgmma.transposes(s) and s.tile_k ~= 32 then return "an MN-major B of tf32 takes a tile_k of 32" end
 end
 

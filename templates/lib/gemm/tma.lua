@@ -6,16 +6,16 @@ local TILES = cuda [[
     // Loads a tile, a box for each panel, from [z, y, x] on. A panel spans so many `columns`.
     template <class Tile, u32 columns>
     __device__ __forceinline__ void load_tile(Barrier& full, char* to, const TensorMap& map, u32 z, u32 y, u32 x,
-                                              u64 policy) {
+                                              bool once) {
         #pragma unroll
         for (u32 panel = 0; panel < Tile::count; panel++)
-            tma_load(full, to + panel * Tile::panel_bytes, map, z, y, x + panel * columns, policy);
+            tma_load(full, to + panel * Tile::panel_bytes, map, z, y, x + panel * columns, once);
     }
 
     // So many `blocks` of a cluster, `stride` ranks apart, need this tile. They take turns to multicast its boxes.
     template <class Tile, u32 columns, u32 box_rows, u32 blocks, u32 stride>
     __device__ __forceinline__ void multicast_tile(Barrier& full, char* to, const TensorMap& map, u32 z, u32 y, u32 x,
-                                                   u64 policy) {
+                                                   bool once) {
         constexpr u32 per_panel = Tile::rows / box_rows, boxes = Tile::count * per_panel;
         constexpr u32 pattern = ((1 << blocks * stride) - 1) / ((1 << stride) - 1);
         const u32 turn = cluster_rank() / stride % blocks, mask = pattern << (cluster_rank() - turn * stride);
@@ -24,7 +24,7 @@ local TILES = cuda [[
             const u32 box = first + turn;
             if (boxes % blocks == 0 || box < boxes)
                 tma_multicast(full, to + box * box_rows * Tile::row_bytes, map, z, y + box % per_panel * box_rows,
-                              x + box / per_panel * columns, policy, mask);
+                              x + box / per_panel * columns, mask, once);
         }
     }
 
@@ -66,7 +66,7 @@ local STORE = cuda [[
 ]]
 
 local LOAD = cuda [[
-    ${call}<${tile}, ${columns}${sharing}>(full, ${side}_stage, ${side}_map, ${plane}, ${y}, ${x}, l2_policy(${once}));
+    ${call}<${tile}, ${columns}${sharing}>(full, ${side}_stage, ${side}_map, ${plane}, ${y}, ${x}, ${once});
 ]]
 
 local tma = { BOX_BYTES = 16 * 128, tiles = TILES, store = STORE }

@@ -12,8 +12,7 @@ local COPIES = cuda [[
     sync_cluster();
     if (threadIdx.x == 0) {
         if (rank % 2)
-            tma_multicast(full, shared_memory(), map_${row_bytes}, rank / 2 + 1, 5, 8 * rank, l2_policy(rank > 1),
-                          3 << rank - 1);
+            tma_multicast(full, shared_memory(), map_${row_bytes}, rank / 2 + 1, 5, 8 * rank, 3 << rank - 1, rank > 1);
         bulk_multicast(full, shared_memory() + box_bytes + 16 * rank, pattern + 20 * rank, 16, 15);
         bulk_load(full, shared_memory() + box_bytes + 64, pattern + 4 * rank, 64);
         arrive_expect_tx(full, box_bytes + 128);

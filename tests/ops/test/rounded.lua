@@ -6,7 +6,7 @@ local KERNEL = cuda [[
     full.init(1);
     arrive_expect_tx(full, 2048);
     prefetch_tensor_map(y_map);
-    tma_load(full, shared_memory(), x_map, 0, 0, 0, l2_policy(true));
+    tma_load(full, shared_memory(), x_map, 0, 0, 0, true);
     full.wait(0);
     tma_store(y_map, 0, 0, 0, shared_memory());
     tma_store_commit();
