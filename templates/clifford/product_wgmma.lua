@@ -262,7 +262,7 @@ function product_wgmma.body(scope, r, spec, holes, target, opens)
     scope:include(require "lib.gemm.pipeline")
     scope:include(wgmma.helpers)
     holes.scheduler = scheduler.declare(scope, s, "rows", s.across * s.tile_n)
-    holes.synchronize = s.cluster > 1 and "sync_cluster();" or "sync_block();"
+    holes.synchronize = s.cluster > 1 and "publish_barriers();" or "sync_block();"
     holes.load_factor, holes.load_gates = LOAD_FACTOR[s.cluster_n], spec.gates and "load(2, gates_map);" or {}
     holes.load_weights = tma.load_bytes(scope, s.cluster_m, "full, b_tile + stage, from, stage_bytes")
     holes.forming = (r.unit == "tf32" and FORMING_TF32 or FORMING_HALVES) {

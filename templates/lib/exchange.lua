@@ -14,7 +14,7 @@ local EXCHANGE = cuda [[
         __device__ __forceinline__ Exchange(void* memory)
             : arrived((Barrier*)memory), mail((decltype(mail))(arrived + 2)) {
             if (threadIdx.x < 2) arrived[threadIdx.x].init(1);
-            sync_cluster();
+            publish_barriers();
         }
 
         // From sums that are the same throughout each block, to their totals in the order of the ranks.

@@ -1,7 +1,7 @@
 -- Thread block clusters and their distributed shared memory. They need sm_90.
 --
 -- A block names a place in a peer's shared memory by the same place in its own. It may do so only from the first
--- sync_cluster() after the peer's barriers are set up, and only while the peer is certain to be running.
+-- sync_cluster() or publish_barriers() after the peer has set it up, and only while the peer is certain to be running.
 local cuda = require "lib.template"
 
 ---@type Primitive[]
@@ -23,6 +23,18 @@ return {
             inline u32 cluster_rank() { return sim::self->block - sim::self->block->cluster; }
             inline void sync_cluster() { sim::sync_cluster(); }
         ]],
+    },
+    {
+        names = "publish_barriers",
+        ptx = cuda [[
+            // A sync_block, after which the cluster also sees each Barrier::init. sync_cluster has a device-wide fence.
+            __device__ __forceinline__ void publish_barriers() {
+                asm volatile("fence.mbarrier_init.release.cluster;\nbarrier.cluster.arrive.relaxed;" ::: "memory");
+                sync_block();
+                asm volatile("barrier.cluster.wait;" ::: "memory");
+            }
+        ]],
+        plain = cuda "inline void publish_barriers() { sim::sync_cluster(); }",
     },
     {
         names = "place_in leave_cluster",

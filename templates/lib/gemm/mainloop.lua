@@ -374,7 +374,7 @@ function mainloop.body(plan, s, code)
             transposes and TRANSPOSED_BARRIERS or {},
             s.ping_pong and PING_PONG.barriers { first = (transposes and 3 or 2) * s.stages } or {},
         },
-        synchronize = s.cluster > 1 and "sync_cluster();" or "sync_block();",
+        synchronize = s.cluster > 1 and "publish_barriers();" or "sync_block();",
         await = code.awaits and "await_previous();" or {},
     }
 end
