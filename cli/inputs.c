@@ -162,9 +162,10 @@ void cli_inputs_free(struct inputs *in) {
 
 kiln_status cli_check_budget(const struct invocation *call) {
     const kiln_options *options = kiln_context_options(call->context);
+    bool searches = options->mode == KILN_MODE_TUNE || options->mode == KILN_MODE_BACKGROUND;
     const char *why = strcasecmp(options->device, "cpu") == 0 ? "on the cpu device"
                       : call->forced                          ? "under --config"
-                      : options->mode != KILN_MODE_TUNE       ? "without --mode tune"
+                      : !searches                             ? "without --mode tune"
                                                               : NULL;
     if (call->budget == 0 || !why) return KILN_OK;
     return KILN_BAD_INPUT("--budget has no effect, as there is no search %s", why);

@@ -30,7 +30,7 @@ kiln_arg *cli_find_arg(struct inputs *in, const char *name);
 /* The FILE of an --in, which is FILE or NAME=FILE. */
 const char *cli_input_path(const char *input);
 
-/* `run` and `bench` search only on a miss in the tune mode, and else refuse a --budget. */
+/* `run` and `bench` search only on a miss in a mode that tunes, and else refuse a --budget. */
 kiln_status cli_check_budget(const struct invocation *call);
 
 #endif

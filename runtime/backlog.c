@@ -1,7 +1,7 @@
 /* A key's search is the offline one, cut into slices. Its candidates are compiled in the
  * background, and a later call of the program's lends its thread, stream and allocator to check and
- * time them. So nothing runs beside that stream's work, and between slices tuning holds no device
- * memory.
+ * time them, and if it has that key its inputs too. So nothing runs beside that stream's work, and
+ * between slices tuning holds no device memory.
  *
  * Each slice stores its best so far with all verdicts, and that config serves from then on. Another
  * process can go on from there. A job holds its key's lease, so ranks divide the keys among them.
@@ -9,6 +9,7 @@
 #include "runtime/backlog.h"
 
 #include "base/system.h"
+#include "runtime/launch/store.h"
 #include "runtime/tune/job.h"
 
 #include <math.h>
@@ -17,9 +18,13 @@
 
 enum {
     MOST_OPEN_JOBS = 8,  /* enough to keep the cores busy */
-    PAUSE_PER_SLICE = 5, /* so tuning makes a program at most a fifth slower */
-    POLL_MICROSECONDS = 10000
+    PAUSE_PER_SLICE = 7, /* so slices take at most an eighth of the time */
+    POLL_MICROSECONDS = 10000,
+    MISSES_PER_WRITE = 128
 };
+
+/* How long a slice that is due waits for a call with its own key. */
+static const double GRACE_SECONDS = 0.5;
 
 /* A pending solution, and its search. */
 struct backlog_entry {
@@ -27,6 +32,19 @@ struct backlog_entry {
     struct job job;
     struct backlog_entry *next;
 };
+
+/* Of the solutions that are not yet taken in. A write waits for the disk, so it takes many. */
+static void record_misses(const kiln_context *context, const struct device *device,
+                          const struct solution *solution) {
+    struct miss misses[MISSES_PER_WRITE];
+    int count = 0;
+    for (; solution; solution = solution->next) {
+        if (solution->missed && !solution->taken_in)
+            misses[count++] = (struct miss){solution->key, device->model, solution->problem, 1};
+        if (count == MISSES_PER_WRITE || (count && !solution->next))
+            kiln_store_put_misses(context->store, misses, count), count = 0;
+    }
+}
 
 /* Makes an entry for each pending solution that has none, oldest first. */
 static kiln_status take_in(const struct device_scope *scope) {
@@ -36,12 +54,18 @@ static kiln_status take_in(const struct device_scope *scope) {
     pthread_mutex_lock(&scope->context->lock);
     struct solution *solution = device->solutions;
     pthread_mutex_unlock(&scope->context->lock);
+    record_misses(scope->context, device, solution);
     for (; solution; solution = solution->next) {
-        if (!solution->pending || solution->taken_in) continue;
+        solution->taken_in |= !kiln_solution_pending(solution);
+        if (solution->taken_in) continue;
         struct backlog_entry *entry = calloc(1, sizeof *entry);
         if (!entry) return KILN_NO_MEMORY();
-        *entry =
-            (struct backlog_entry){solution, {.problem = solution->problem, .lease = -1}, *end};
+        struct job job = {.problem = solution->problem,
+                          .awaited = solution->awaited,
+                          .origin = solution->awaited_origin,
+                          .searches = solution->searches,
+                          .lease = -1};
+        *entry = (struct backlog_entry){solution, job, *end};
         *end = entry;
         solution->taken_in = true;
     }
@@ -55,7 +79,8 @@ static struct backlog_entry **next_to_go(struct device *device, const struct sol
         open += entry->job.open;
     for (struct backlog_entry **link = &device->backlog; *link; link = &(*link)->next) {
         const struct job *job = &(*link)->job;
-        bool wanted = only ? (*link)->solution == only : job->open || open < MOST_OPEN_JOBS;
+        bool wanted =
+            only ? (*link)->solution == only : job->open || job->awaited || open < MOST_OPEN_JOBS;
         if (wanted && kiln_job_ready(job)) return link;
     }
     return NULL;
@@ -69,12 +94,20 @@ static void drop(struct backlog_entry **link) {
 }
 
 /* A job that fails for want of memory stays. After any other failure, its key keeps what it has. */
-static kiln_status advance(const struct device_scope *scope, struct backlog_entry **link) {
+static kiln_status advance(const struct device_scope *scope, struct backlog_entry **link,
+                           const struct call *call) {
     struct job *job = &(*link)->job;
-    kiln_status status = kiln_job_advance(scope, job);
+    struct device_scope supplied = *scope;
+    bool own = call && call->solution == (*link)->solution;
+    supplied.prebuilt = job->prebuild.binaries;
+    kiln_status status =
+        kiln_job_advance(&supplied, job, own ? call->binding : NULL, own ? call->frame : NULL);
     if (!status && job->best.config && !scope->context->options.deterministic)
-        status =
-            kiln_solution_improve(scope, &job->binding, (*link)->solution, &job->best, job->origin);
+        status = kiln_solution_improve(&supplied, &job->binding, (*link)->solution, &job->best,
+                                       job->origin);
+    const struct solution *serving = kiln_solution_latest((*link)->solution);
+    const char *objection = kiln_job_objection(job, serving->config);
+    if (objection) kiln_solution_condemn(serving, objection);
     if (status && status != KILN_ERROR_MEMORY)
         kiln_log(scope->context, KILN_LOG_WARNING, "%s was not tuned: %s", (*link)->solution->key,
                  kiln_last_error());
@@ -85,25 +118,29 @@ static kiln_status advance(const struct device_scope *scope, struct backlog_entr
 }
 
 /* With the tuning lock held. */
-static kiln_status lend_a_slice(const struct device_scope *scope) {
+static kiln_status lend_a_slice(const struct device_scope *scope, const struct call *call) {
     struct device *device = scope->device;
     double began = kiln_now(), due = device->tuning_due;
     kiln_status status = take_in(scope);
-    struct backlog_entry **link = status ? NULL : next_to_go(device, NULL);
-    if (link) status = advance(scope, link);
-    double pause = fmax(PAUSE_PER_SLICE * (kiln_now() - began), 1e-6 * POLL_MICROSECONDS);
+    struct backlog_entry **link = next_to_go(device, call->solution);
+    if (!link || !(*link)->job.open) link = next_to_go(device, NULL);
+    if (link && (*link)->job.open && (*link)->solution != call->solution &&
+        began < due + GRACE_SECONDS)
+        return KILN_OK;
+    if (link) status = advance(scope, link, call);
+    double pause = link ? PAUSE_PER_SLICE * (kiln_now() - began) : 1e-6 * POLL_MICROSECONDS;
     /* If a miss has set another time meanwhile, that stands. */
     atomic_compare_exchange_strong(&device->tuning_due, &due,
                                    device->backlog || status ? kiln_now() + pause : 0);
     return status == KILN_ERROR_DEVICE ? status : KILN_OK;
 }
 
-kiln_status kiln_backlog_attend(const struct device_scope *scope) {
+kiln_status kiln_backlog_attend(const struct device_scope *scope, const struct call *call) {
     bool capturing = false;
     if (kiln_now() < scope->device->tuning_due) return KILN_OK;
     KILN_TRY(scope->device->ops->capturing(scope->stream, &capturing));
     if (capturing || pthread_mutex_trylock(&scope->context->tuning) != 0) return KILN_OK;
-    kiln_status status = lend_a_slice(scope);
+    kiln_status status = lend_a_slice(scope, call);
     pthread_mutex_unlock(&scope->context->tuning);
     return status;
 }
@@ -116,10 +153,11 @@ static int count_entries(const struct device *device, const struct solution *onl
 }
 
 /* With the tuning lock held. It goes on past a key that fails, unless all would. */
-static kiln_status work_off(const struct device_scope *scope, const struct solution *only,
-                            bool (*proceed)(void *user, const kiln_progress *progress),
-                            void *user) {
+static kiln_status work_off(const struct device_scope *scope, const struct call *call,
+                            const kiln_tune_options *options) {
+    double deadline = options->seconds > 0 ? kiln_now() + options->seconds : INFINITY;
     struct device *device = scope->device;
+    const struct solution *only = call ? call->solution : NULL;
     KILN_TRY(take_in(scope));
     kiln_progress progress = {.keys = count_entries(device, only)};
     for (int left; (left = count_entries(device, only)) > 0;) {
@@ -127,25 +165,47 @@ static kiln_status work_off(const struct device_scope *scope, const struct solut
         const struct job *job = &(link ? *link : device->backlog)->job;
         progress = (kiln_progress){job->problem, progress.keys - left, progress.keys,
                                    job->verdicts.count, job->configs.count};
-        if (proceed && !proceed(user, &progress)) break;
+        if (options->progress && options->progress(options->progress_user, &progress)) break;
+        if (kiln_now() >= deadline) break;
         if (kiln_prebuilder_stopped(scope->context->prebuilder))
             return KILN_FAIL(KILN_ERROR_UNAVAILABLE,
                              "tuning has stopped, since this process is ending or was forked");
         bool patient = link && kiln_job_patient(job);
-        kiln_status status = link ? advance(scope, link) : KILN_OK;
+        kiln_status status = link ? advance(scope, link, call) : KILN_OK;
         if (status == KILN_ERROR_DEVICE || (status == KILN_ERROR_MEMORY && !patient)) return status;
         if (!link) usleep(POLL_MICROSECONDS);
     }
     return KILN_OK;
 }
 
-kiln_status kiln_backlog_finish(const struct device_scope *scope, const struct solution *solution,
-                                bool (*proceed)(void *user, const kiln_progress *progress),
-                                void *user) {
+static kiln_status finish(const struct device_scope *scope, const struct call *call,
+                          const kiln_tune_options *options) {
     pthread_mutex_lock(&scope->context->tuning);
-    kiln_status status = work_off(scope, solution, proceed, user);
+    kiln_prebuilder_hurry(scope->context->prebuilder, true);
+    kiln_status status = work_off(scope, call, options);
+    kiln_prebuilder_hurry(scope->context->prebuilder, false);
     pthread_mutex_unlock(&scope->context->tuning);
     return status;
+}
+
+kiln_status kiln_backlog_settle(const struct device_scope *scope, const struct call *call,
+                                const struct solution **best) {
+    bool capturing = false;
+    kiln_tune_options options = {.seconds = scope->context->plan_seconds};
+    KILN_TRY(scope->device->ops->capturing(scope->stream, &capturing));
+    kiln_status status = kiln_solution_pending(call->solution) && !capturing
+                             ? finish(scope, call, &options)
+                             : KILN_OK;
+    *best = kiln_solution_latest(call->solution);
+    if (status == KILN_ERROR_DEVICE) return status;
+    if (!(*best)->objection) return KILN_OK;
+    return KILN_FAIL(KILN_ERROR_MISMATCH, "%s: %s has served unchecked, and is wrong: %s",
+                     (*best)->key, (*best)->config, (*best)->objection);
+}
+
+kiln_status kiln_backlog_finish(const struct device_scope *scope,
+                                const kiln_tune_options *options) {
+    return finish(scope, NULL, options);
 }
 
 int kiln_backlog_count(const struct device_scope *scope) {
@@ -155,6 +215,7 @@ int kiln_backlog_count(const struct device_scope *scope) {
     return count;
 }
 
-void kiln_backlog_free(struct device *device) {
+void kiln_backlog_free(const kiln_context *context, struct device *device) {
+    record_misses(context, device, device->solutions);
     while (device->backlog) drop(&device->backlog);
 }

@@ -1,7 +1,7 @@
 /* kiln_bench: the time of the config that a call would get. */
 #include "base/summary.h"
+#include "runtime/backlog.h"
 #include "runtime/launch/inspect.h"
-#include "runtime/solver.h"
 #include "runtime/tune/harness.h"
 #include "runtime/tune/subject.h"
 
@@ -15,6 +15,8 @@ static kiln_status measure(struct subject *subject, struct harness *harness, int
     struct cost cost;
     size_t workspace = 0;
     KILN_TRY(kiln_solve(&subject->scope, &subject->binding, subject->given, &solution));
+    KILN_TRY(kiln_backlog_settle(
+        &subject->scope, &(struct call){solution, &subject->binding, subject->given}, &solution));
     KILN_TRY(kiln_measure_cost(&subject->scope, &subject->binding, frame, &cost));
     KILN_TRY(kiln_workspace_bytes(&solution->program, frame, &workspace));
     KILN_TRY(kiln_harness_time(harness, &solution->program, samples, 1)); /* to warm up */

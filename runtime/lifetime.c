@@ -2,6 +2,7 @@
 #include "runtime/backlog.h"
 #include "runtime/device/module.h"
 #include "runtime/device/shared.h"
+#include "runtime/foresight.h"
 #include "runtime/launch/options.h"
 #include "runtime/launch/store.h"
 #include "runtime/plan.h"
@@ -27,13 +28,18 @@ static kiln_status create(const kiln_context *sibling, const kiln_options *optio
     made->lock_seconds = TUNEDB_LOCK_SECONDS;
     pthread_mutex_init(&made->lock, NULL);
     pthread_mutex_init(&made->tuning, NULL);
+    pthread_mutex_init(&made->foresight, NULL);
     kiln_status status = kiln_options_settle(options, &made->arena, &made->options, &made->choice);
     made->database_named = !status && options && options->database;
+    made->plan_seconds = !status && options ? options->tune_seconds : 0;
     if (!status) status = kiln_options_binary_limit(&made->binary_limit);
     if (!status) status = kiln_generator_open(made->options.op_path, &made->generator);
     if (!status) status = kiln_store_create(made, &made->store);
-    if (!status && made->options.mode == KILN_MODE_BACKGROUND)
-        status = kiln_prebuilder_create(made, &made->prebuilder);
+    bool background = made->options.mode == KILN_MODE_BACKGROUND && made->choice.kind != DEVICE_CPU;
+    if (!status && background)
+        status = kiln_prebuilder_create(made, PRIORITY_IDLE, &made->prebuilder);
+    if (!status && background)
+        status = kiln_prebuilder_create(made, PRIORITY_NORMAL, &made->forerunner);
     if (!status) status = kiln_shared_join(sibling ? sibling->shared : NULL, &made->shared);
     if (status)
         kiln_context_destroy(made);
@@ -55,19 +61,23 @@ kiln_status kiln_context_create_sibling(kiln_context *sibling, const kiln_option
 
 void kiln_context_destroy(kiln_context *context) {
     if (!context) return;
+    kiln_prebuilder_stop(context->forerunner); /* so that both wind down at once */
     kiln_prebuilder_destroy(context->prebuilder);
+    kiln_prebuilder_destroy(context->forerunner);
     kiln_cached_plans_free(context);
     while (context->devices) {
         struct device *device = context->devices;
         context->devices = device->next;
-        kiln_backlog_free(device);
+        kiln_backlog_free(context, device);
         kiln_solutions_free(device);
+        kiln_foresight_free(device);
         kiln_modules_retire(device, &context->shared->lock);
         free(device);
     }
     kiln_shared_leave(context->shared, &context->options);
     kiln_store_destroy(context->store);
     kiln_generator_close(context->generator);
+    pthread_mutex_destroy(&context->foresight);
     pthread_mutex_destroy(&context->tuning);
     pthread_mutex_destroy(&context->lock);
     kiln_arena_free(&context->arena);

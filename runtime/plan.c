@@ -46,15 +46,14 @@ kiln_status kiln_plan_make(const struct device_scope *scope, const char *problem
     return status;
 }
 
-/* The program's own plan never changes its config, so a pending key is tuned now if it can be. */
-static kiln_status settle(const struct device_scope *scope, kiln_plan *plan) {
-    bool capturing = false;
-    KILN_TRY(scope->device->ops->capturing(scope->stream, &capturing));
-    kiln_status status = plan->solution->pending && !capturing
-                             ? kiln_backlog_finish(scope, plan->solution, NULL, NULL)
-                             : KILN_OK;
-    plan->solution = kiln_solution_latest(plan->solution);
-    return status == KILN_ERROR_DEVICE ? status : KILN_OK;
+/* The program's own plan never changes its config, so it gets the best now. */
+static kiln_status settle(const struct device_scope *scope, kiln_plan *plan, const kiln_arg *args,
+                          size_t count) {
+    struct frame frame;
+    bool given = kiln_has_inputs(&plan->binding, args, count);
+    if (given) KILN_TRY(kiln_frame_match(&plan->binding, args, count, MATCH_NO_OUTPUTS, &frame));
+    struct call call = {plan->solution, &plan->binding, given ? &frame : NULL};
+    return kiln_backlog_settle(scope, &call, &plan->solution);
 }
 
 kiln_status kiln_plan_create(kiln_context *context, const char *problem, const kiln_arg *args,
@@ -65,7 +64,7 @@ kiln_status kiln_plan_create(kiln_context *context, const char *problem, const k
     KILN_TRY(kiln_enter(context, stream, &scope));
     kiln_status status = kiln_alarm_check(scope.device, stream);
     if (!status) status = kiln_plan_make(&scope, problem, args, count, false, plan);
-    if (!status) status = settle(&scope, *plan);
+    if (!status) status = settle(&scope, *plan, args, count);
     if (status) kiln_plan_destroy(*plan), *plan = NULL;
     return kiln_leave(&scope, status);
 }

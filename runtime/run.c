@@ -82,7 +82,6 @@ static kiln_status plan_and_run(const struct device_scope *scope, const char *pr
                                 const kiln_arg *args, size_t count, kiln_plan **plan) {
     struct frame frame;
     KILN_TRY(kiln_alarm_check(scope->device, scope->stream));
-    if (scope->device->tuning_due > 0) KILN_TRY(kiln_backlog_attend(scope));
     kiln_plan **chain = chain_for(scope->context, problem, args, count);
     *plan = look_up(scope, chain, problem, args, count, &frame);
     if (*plan) {
@@ -93,9 +92,12 @@ static kiln_status plan_and_run(const struct device_scope *scope, const char *pr
         /* A later call, which is not empty or captured, may find a better solution. */
         if (!(*plan)->solution->provisional) remember(scope->context, chain, *plan);
     }
+    struct call call = {(*plan)->solution, &(*plan)->binding, &frame};
+    if (scope->device->tuning_due > 0) KILN_TRY(kiln_backlog_attend(scope, &call));
+    const struct solution *best = kiln_solution_latest(call.solution);
+    if (best->objection) KILN_TRY(kiln_backlog_settle(scope, &call, &best));
     frame.alarm = scope->device->alarm;
-    return kiln_run_program(scope, &kiln_solution_latest((*plan)->solution)->program, &frame, NULL,
-                            0);
+    return kiln_run_program(scope, &best->program, &frame, NULL, 0);
 }
 
 static kiln_status match_and_run(const struct device_scope *scope, const kiln_plan *plan,

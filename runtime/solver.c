@@ -1,14 +1,19 @@
 #include "runtime/solver.h"
 
 #include "base/system.h"
+#include "runtime/foresight.h"
 #include "runtime/launch/loader.h"
 #include "runtime/tune/tuner.h"
 
+#include <math.h>
 #include <stdio.h>
 #include <string.h>
 
 /* Tuning starts so long after the latest miss, and so leaves a program's first step alone. */
 static const double QUIET_SECONDS = 0.5;
+
+/* A config for few rows may take much workspace for many, so it serves only so many buckets up. */
+static const double FURTHEST_UP = 2;
 
 /* One attempt to find a solution. `draft` has no config until one is adopted. */
 struct lookup {
@@ -16,7 +21,8 @@ struct lookup {
     const struct binding *binding;
     struct shape_key shape;
     struct solution draft;
-    bool outdated; /* the user's database has a winner that is no longer legal */
+    const struct solution *stand_in; /* of another bucket: it serves where a compile is due */
+    bool outdated;                   /* the user's database has a winner that is no longer legal */
     struct arena scratch;
 };
 
@@ -44,11 +50,14 @@ static kiln_status publish(struct lookup *lookup, const struct solution **soluti
     struct solution *draft = &lookup->draft;
     struct solution *made = kiln_arena_alloc(&draft->arena, 1, sizeof *made);
     draft->key = kiln_arena_text(&draft->arena, lookup->binding->key);
+    draft->family = kiln_arena_text(&draft->arena, lookup->binding->family);
+    draft->scale = lookup->binding->scale;
     const char *pins = kiln_arena_text(&draft->arena, draft->pins);
-    bool tunable = *draft->config && !*draft->pins && !draft->provisional;
-    draft->problem = tunable ? kiln_arena_text(&draft->arena, lookup->binding->problem) : NULL;
-    draft->pending &= tunable;
-    if (!made || !draft->key || !pins || (tunable && !draft->problem)) return KILN_NO_MEMORY();
+    bool keyed = draft->origin != KILN_ORIGIN_REFERENCE && !*draft->pins && !draft->provisional;
+    draft->problem = keyed ? kiln_arena_text(&draft->arena, lookup->binding->problem) : NULL;
+    draft->searches &= keyed && *draft->config;
+    if (!made || !draft->key || !draft->family || !pins || (keyed && !draft->problem))
+        return KILN_NO_MEMORY();
     pthread_mutex_lock(&scope->context->lock);
     *solution = remembered(lookup, draft->provisional);
     if (!*solution) {
@@ -57,20 +66,64 @@ static kiln_status publish(struct lookup *lookup, const struct solution **soluti
         made->next = scope->device->solutions;
         *solution = scope->device->solutions = made;
         draft->arena = (struct arena){0};
-        if (made->pending) scope->device->tuning_due = kiln_now() + QUIET_SECONDS;
+        if (made->missed || kiln_solution_pending(made))
+            scope->device->tuning_due = kiln_now() + QUIET_SECONDS;
     }
     pthread_mutex_unlock(&scope->context->lock);
     return KILN_OK;
 }
 
+/* Whether it is a better stand-in than the one so far. */
+static bool is_nearer(const struct lookup *lookup, double scale, double nearest) {
+    double own = lookup->binding->scale;
+    return scale >= own - FURTHEST_UP && fabs(scale - own) < fabs(nearest - own);
+}
+
+/* A program depends on its family alone, so any that is loaded can serve another bucket at once. */
+static void find_stand_in(struct lookup *lookup) {
+    const struct device_scope *scope = lookup->scope;
+    double nearest = INFINITY;
+    pthread_mutex_lock(&scope->context->lock);
+    for (const struct solution *other = scope->device->solutions; other; other = other->next) {
+        if (!other->problem || kiln_solution_latest(other)->objection ||
+            !is_nearer(lookup, other->scale, nearest) ||
+            strcmp(other->family, lookup->binding->family) != 0)
+            continue;
+        lookup->stand_in = kiln_solution_latest(other);
+        nearest = other->scale;
+    }
+    pthread_mutex_unlock(&scope->context->lock);
+    const struct solution *foreseen = kiln_foreseen(scope, lookup->binding);
+    if (foreseen && is_nearer(lookup, foreseen->scale, nearest)) lookup->stand_in = foreseen;
+    if (scope->context->options.deterministic) lookup->stand_in = NULL; /* it would stay */
+}
+
+static kiln_status adopt_stand_in(struct lookup *lookup) {
+    const struct solution *theirs = lookup->stand_in;
+    lookup->draft.program = theirs->program;
+    lookup->draft.config = theirs->config;
+    lookup->draft.origin =
+        theirs->origin == KILN_ORIGIN_DEFAULT ? KILN_ORIGIN_DEFAULT : KILN_ORIGIN_NEAREST;
+    return KILN_OK;
+}
+
 static kiln_status adopt(struct lookup *lookup, const char *config, kiln_origin origin) {
+    const struct device_scope *scope = lookup->scope;
     struct solution *draft = &lookup->draft;
     enum program_kind kind = origin == KILN_ORIGIN_REFERENCE ? PROGRAM_REFERENCE : PROGRAM_PLAN;
-    KILN_TRY(
-        kiln_prepare(lookup->scope, lookup->binding, kind, config, &draft->arena, &draft->program));
+    if (!(config = kiln_arena_text(&draft->arena, config))) return KILN_NO_MEMORY();
+    KILN_TRY(kiln_generate_program(scope->context->generator, lookup->binding, kind, config,
+                                   &scope->device->target, &draft->arena, &draft->program));
+    kiln_status status = kiln_load(scope, &draft->program, /*may_compile=*/!lookup->stand_in);
+    if (status == KILN_ERROR_UNAVAILABLE && lookup->stand_in) {
+        draft->awaited = config;
+        draft->awaited_origin = origin;
+        return adopt_stand_in(lookup);
+    }
+    KILN_TRY(status);
     draft->origin = origin;
-    draft->config = kiln_arena_text(&draft->arena, config);
-    return draft->config ? KILN_OK : KILN_NO_MEMORY();
+    draft->config = config;
+    return KILN_OK;
 }
 
 /* A stored config is only a suggestion: the template may have changed, or the device differ. */
@@ -113,11 +166,12 @@ static kiln_status adopt_stored(struct lookup *lookup, const struct shape_key *s
 
 static void record_miss(const struct lookup *lookup) {
     struct miss miss = {lookup->binding->key, lookup->shape.device, lookup->binding->problem, 1};
-    kiln_store_put_miss(lookup->scope->context->store, &miss);
+    kiln_store_put_misses(lookup->scope->context->store, &miss, 1);
 }
 
 static kiln_status adopt_nearest(struct lookup *lookup) {
     struct relative relatives[STORE_RELATIVES];
+    if (lookup->stand_in && !lookup->draft.config) return adopt_stand_in(lookup);
     int count = kiln_store_relatives(lookup->scope->context->store, &lookup->shape,
                                      &lookup->scratch, relatives);
     for (int i = 0; i < count; i++)
@@ -194,15 +248,17 @@ static kiln_status handle_miss(struct lookup *lookup, kiln_mode mode, bool captu
     if (*whole.device && mode != KILN_MODE_TUNE) KILN_TRY(adopt_stored(lookup, &whole));
     if (mode == KILN_MODE_FROZEN) return lookup->draft.config ? KILN_OK : adopt_frozen(lookup);
     lookup->draft.provisional = mode == KILN_MODE_TUNE && capturing;
-    lookup->draft.pending = mode == KILN_MODE_BACKGROUND;
-    record_miss(lookup);
+    lookup->draft.missed = lookup->draft.searches = mode == KILN_MODE_BACKGROUND;
+    if (!lookup->draft.missed) record_miss(lookup); /* else the backlog does, many at a time */
     return adopt_nearest(lookup);
 }
 
 /* A winner from a search that was cut short serves, but the background mode goes on with it. */
 static bool was_cut_short(struct lookup *lookup) {
     struct winner winner;
-    return lookup->draft.origin == KILN_ORIGIN_DATABASE && !lookup->binding->empty &&
+    const struct solution *draft = &lookup->draft;
+    kiln_origin origin = draft->awaited ? draft->awaited_origin : draft->origin;
+    return origin == KILN_ORIGIN_DATABASE && !lookup->binding->empty &&
            kiln_store_search(lookup->scope->context->store, &lookup->shape, &lookup->scratch,
                              &winner, NULL) &&
            winner.effort == EFFORT_BRIEF;
@@ -221,6 +277,8 @@ static kiln_status pursue(struct lookup *lookup, const struct frame *given,
 
     if (context->choice.kind == DEVICE_CPU && lookup->binding->config)
         return KILN_BAD_INPUT("the cpu device runs the reference, which has no configs");
+    if (context->prebuilder && !lookup->binding->config && !lookup->binding->empty)
+        find_stand_in(lookup);
     if (context->choice.kind == DEVICE_CPU)
         KILN_TRY(adopt(lookup, "", KILN_ORIGIN_REFERENCE));
     else if (lookup->binding->config)
@@ -232,9 +290,13 @@ static kiln_status pursue(struct lookup *lookup, const struct frame *given,
 
     if (!lookup->draft.config && mode == KILN_MODE_TUNE && may_time)
         return tune_once(lookup, given, solution);
-    lookup->draft.pending = mode == KILN_MODE_BACKGROUND && was_cut_short(lookup);
-    if (!lookup->draft.config) KILN_TRY(handle_miss(lookup, mode, capturing));
-    return publish(lookup, solution);
+    lookup->draft.searches = mode == KILN_MODE_BACKGROUND && was_cut_short(lookup);
+    kiln_status status = lookup->draft.config ? KILN_OK : handle_miss(lookup, mode, capturing);
+    if (status == KILN_ERROR_COMPILE && mode == KILN_MODE_BACKGROUND && may_time) {
+        lookup->draft.missed = lookup->draft.searches = false; /* another config may compile */
+        return tune_once(lookup, given, solution);
+    }
+    return status ? status : publish(lookup, solution);
 }
 
 kiln_status kiln_solve(const struct device_scope *scope, const struct binding *binding,
@@ -271,6 +333,13 @@ kiln_status kiln_solution_improve(const struct device_scope *scope, const struct
     made->next = solution->successor;
     ((struct solution *)solution)->successor = made;
     return KILN_OK;
+}
+
+void kiln_solution_condemn(const struct solution *solution, const char *objection) {
+    struct solution *own = (struct solution *)solution;
+    if (own->objection) return;
+    const char *copy = kiln_arena_text(&own->arena, objection);
+    own->objection = copy ? copy : "it fails its check";
 }
 
 static void free_solutions(struct solution *solution) {

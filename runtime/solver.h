@@ -7,24 +7,35 @@
 #include "runtime/launch/frame.h"
 #include "tunedb/tunedb.h"
 
-/* A loaded program. It lives as long as the context, and only its last three fields change. */
+/* A loaded program. It lives as long as the context, and only its last four fields change. */
 struct solution {
     const char *key, *pins; /* what it answers: `pins` is the problem's `config=`, or "" */
+    const char *family;
+    double scale;
     const char *config;
     kiln_origin origin;
     bool provisional; /* it stands in where the mode could not be followed */
     struct program program;
     struct arena arena;
 
-    const char
-        *problem; /* of the key's first call, in its first solution, if a config could be tuned */
-    bool pending; /* the background mode is to tune that */
-    double microseconds, untuned_microseconds; /* if it has done so */
+    /* What is left to the background mode, in a key's first solution. */
+    const char *problem; /* of the first call, unless the config was not Kiln's to choose */
+    const char *awaited; /* a stored winner that has yet to be compiled */
+    kiln_origin awaited_origin;
+    bool missed;   /* no database knows the key */
+    bool searches; /* so, or its search was cut short */
+
+    double microseconds, untuned_microseconds; /* if it has been tuned there */
 
     struct solution *next; /* of a key's first, the device's next; of a successor, the one before */
     _Atomic(struct solution *) successor; /* of a key's first: the best so far */
+    _Atomic(const char *) objection;      /* how it has proved wrong, since it began to serve */
     bool taken_in;                        /* by the backlog */
 };
+
+static inline bool kiln_solution_pending(const struct solution *solution) {
+    return solution->awaited || solution->searches;
+}
 
 static inline const struct solution *kiln_solution_latest(const struct solution *solution) {
     const struct solution *successor = solution->successor;
@@ -40,6 +51,9 @@ kiln_status kiln_solve(const struct device_scope *scope, const struct binding *b
 kiln_status kiln_solution_improve(const struct device_scope *scope, const struct binding *binding,
                                   const struct solution *solution, const struct winner *winner,
                                   kiln_origin origin);
+
+/* A solution whose results have proved wrong serves no further call. With the tuning lock. */
+void kiln_solution_condemn(const struct solution *solution, const char *objection);
 
 void kiln_solutions_free(struct device *device);
 

@@ -4,23 +4,9 @@
 #include "runtime/backlog.h"
 #include "runtime/tune/offline.h"
 
-#include <math.h>
-
-struct waiting {
-    kiln_tune_options options;
-    double deadline;
-};
-
-static bool proceed(void *user, const kiln_progress *progress) {
-    const struct waiting *waiting = user;
-    const kiln_tune_options *options = &waiting->options;
-    return kiln_now() < waiting->deadline &&
-           !(options->progress && options->progress(options->progress_user, progress));
-}
-
 static json_t *positive(double number) { return number > 0 ? json_real(number) : json_null(); }
 
-/* A row for each key that has a config to choose, in the order of their first calls. */
+/* A row for each key, in the order of their first calls. */
 static json_t *make_report(const struct device_scope *scope, double seconds) {
     json_t *rows = json_array();
     pthread_mutex_lock(&scope->context->lock);
@@ -43,16 +29,15 @@ static json_t *make_report(const struct device_scope *scope, double seconds) {
 static kiln_status wait_in(const struct device_scope *scope, const kiln_tune_options *options,
                            json_t **report) {
     double began = kiln_now();
-    struct waiting waiting;
+    kiln_tune_options settled;
     bool capturing = false;
-    KILN_TRY(kiln_tune_options_settle(options, 0, &waiting.options));
-    if (waiting.options.effort || waiting.options.shards > 1)
+    KILN_TRY(kiln_tune_options_settle(options, 0, &settled));
+    if (settled.effort || settled.shards > 1)
         return KILN_BAD_INPUT("kiln_wait takes no effort and no shards");
     KILN_TRY(scope->device->ops->capturing(scope->stream, &capturing));
     if (capturing)
         return KILN_BAD_INPUT("kiln_wait cannot tune in a stream that is being captured");
-    waiting.deadline = waiting.options.seconds > 0 ? began + waiting.options.seconds : INFINITY;
-    kiln_status status = kiln_backlog_finish(scope, NULL, proceed, &waiting);
+    kiln_status status = kiln_backlog_finish(scope, &settled);
     *report = make_report(scope, kiln_now() - began);
     return status;
 }

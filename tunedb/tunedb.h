@@ -101,6 +101,7 @@ struct trial {
     const char *rejection; /* why it could not win, or NULL */
     bool finalist;
     double microseconds, spread, error;
+    bool wrong; /* that was for its results, and in this process: it is not stored */
 };
 
 struct trials {

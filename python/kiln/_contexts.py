@@ -87,7 +87,7 @@ def configure(
     database: Path | None = None,
     shipped: Path | Sequence[Path] = (),
     op_path: Path | Sequence[Path] = (),
-    tune_seconds: float = 2,
+    tune_seconds: float = 0,
     validate: bool | None = None,
     deterministic: bool = False,
     host: str = "cpu",

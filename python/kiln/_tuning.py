@@ -1,12 +1,13 @@
 """Tuning on purpose: a workload, all that a step of a model needs, or what the background mode has pending."""
 
+import pathlib
 import sys
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Literal
 
-from kiln import _native
-from kiln._contexts import contexts
+from kiln import _native, db
+from kiln._contexts import Path, contexts
 from kiln._errors import InputError
 from kiln._progress import Bar, Progress, table
 from kiln._reports import Report, Workload, flags, load, reported
@@ -58,19 +59,30 @@ def tune(
     shard: tuple[int, int] = (0, 1),
     progress: Observer | None = None,
     device: str = "cuda",
+    write_workload: Path | None = None,
+    export: Path | None = None,
 ) -> Report:
     """Searches each key that is not done, and stores the winners. The calls that follow use them.
 
     The workload is a problem, several, or the `Path` of a file of them. It may also be a function, such as a step of
     training: that is run once, and all that it needs is tuned. `progress` stops the tuning by returning true.
+    A function's problems can go to the file `write_workload`, and their winners and binaries to the shipped `export`.
     """
     if effort not in EFFORTS:
         raise InputError(f"unknown effort {effort!r}; expected quick, normal or exhaustive")
     chosen = flags(misses=misses, stale=stale, force=force, dry_run=dry_run)
     if callable(workload):
         if chosen or effort or shard != (0, 1) or device != "cuda":
-            raise InputError("a function is tuned at the normal effort, where it runs; give only seconds or progress")
-        return tune_step(workload, seconds, progress)
+            raise InputError("a function is tuned at the normal effort, where it runs; it takes no such option")
+        report = tune_step(workload, seconds, progress)
+        problems = list(dict.fromkeys(row["problem"] for row in report["problems"]))
+        if write_workload:
+            pathlib.Path(write_workload).write_text("".join(f"{problem}\n" for problem in problems), encoding="utf-8")
+        if export:
+            db.export(export, problems, binaries=True)
+        return report
+    if write_workload or export:
+        raise InputError("write_workload and export are for a function; kiln.db.export takes a workload")
     context = contexts.options.open_on(device)
     try:
         options = EFFORTS.index(effort), chosen, seconds, *shard, relay(progress)

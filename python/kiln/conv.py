@@ -8,10 +8,12 @@ import torch
 from torch import Tensor, nn
 from torch.utils import _pytree
 
+from kiln._caches import is_tracing
 from kiln._derivatives import Context, Gradients, differentiable, gradient
 from kiln._errors import InputError, expect
+from kiln._foresight import Geometry, Kind, foresee, unseen_layers
 from kiln._maps import Map, Voxels, route, scheduled
-from kiln._ops import autocast, custom_op, expect_tensors, launch, precision
+from kiln._ops import autocast, custom_op, expect_tensors, is_traced, launch, precision
 from kiln._tables import Size, downsample, neighbors, transpose, triple
 
 __all__ = [
@@ -141,12 +143,9 @@ _pytree.register_pytree_node(
 )
 
 
-def _check(x: SparseTensor) -> None:
-    expect("the layer's input", x, SparseTensor)
-    expect("voxels", x.voxels, Voxels)
-
-
 class _Conv3d(nn.Module):
+    _kind: Kind
+
     def __init__(
         self,
         in_channels: int,
@@ -168,6 +167,21 @@ class _Conv3d(nn.Module):
         self.weight = nn.Parameter(torch.empty(shape, device=device, dtype=dtype))
         self.bias = nn.Parameter(torch.empty(out_channels, device=device, dtype=dtype)) if bias else None
         self.reset_parameters()
+        self._announce()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        self._announce()
+
+    def _announce(self) -> None:
+        if not is_tracing():
+            unseen_layers[self] = Geometry(self._kind, self.kernel_size, self.stride, self.dilation)
+
+    def _meet(self, x: SparseTensor) -> None:
+        expect("the layer's input", x, SparseTensor)
+        expect("voxels", x.voxels, Voxels)
+        if not is_tracing() and self in unseen_layers and not is_traced(x.voxels.coords):
+            foresee(self, x.voxels._rows())
 
     def reset_parameters(self) -> None:
         bound = prod(self.weight.shape[1:]) ** -0.5
@@ -181,6 +195,8 @@ class _Conv3d(nn.Module):
 
 class SubmanifoldConv3d(_Conv3d):
     """Has an output at each of its inputs."""
+
+    _kind = "submanifold"
 
     def __init__(
         self,
@@ -198,7 +214,7 @@ class SubmanifoldConv3d(_Conv3d):
         )
 
     def forward(self, x: SparseTensor) -> SparseTensor:
-        _check(x)
+        self._meet(x)
         map = x.voxels.submanifold_map(self.kernel_size, dilation=self.dilation)
         return x.with_features(convolve(x.features, self.weight, map, self.bias))
 
@@ -206,8 +222,10 @@ class SubmanifoldConv3d(_Conv3d):
 class StridedConv3d(_Conv3d):
     """Has an output at each `floor(xyz / stride)` of its inputs."""
 
+    _kind = "strided"
+
     def forward(self, x: SparseTensor) -> SparseTensor:
-        _check(x)
+        self._meet(x)
         map = x.voxels.strided_map(self.kernel_size, self.stride, dilation=self.dilation)
         features = convolve(x.features, self.weight, map, self.bias)
         return SparseTensor(features, x.voxels.coarser(self.stride), (*x.finer, x.voxels))
@@ -216,8 +234,10 @@ class StridedConv3d(_Conv3d):
 class TransposedConv3d(_Conv3d):
     """Goes back to the voxels that the latest strided layer came from."""
 
+    _kind = "transposed"
+
     def forward(self, x: SparseTensor) -> SparseTensor:
-        _check(x)
+        self._meet(x)
         if not x.finer or x.finer[-1].coarser(self.stride) is not x.voxels:
             raise InputError(f"a transposed convolution of stride {self.stride} must undo a strided one of that stride")
         map = x.finer[-1].strided_map(self.kernel_size, self.stride, dilation=self.dilation)

@@ -23,6 +23,16 @@ static int to_options(PyObject *tuple, kiln_tune_options *options) {
                        &options->shard, &options->shards, &options->progress_user);
 }
 
+/* From a place, as `Contexts` has it. This also chooses the allocator. */
+static int to_stream(PyObject *place, kiln_stream *stream) {
+    int gpu = 0, borrows = 0;
+    if (!PyArg_Parse(place, "(ip)", &gpu, &borrows)) return 0;
+    struct dl_device device = {gpu < 0 ? DL_CPU : DL_CUDA, gpu < 0 ? 0 : gpu};
+    const struct dl_framework *framework = borrows ? allocator_latest() : NULL;
+    allocator_choose(framework, device);
+    return !framework || framework->current_stream(device.type, device.id, stream) == 0;
+}
+
 /* A tuple of str as an array for PyMem_Free, or NULL. */
 static const char **texts_of(PyObject *tuple, size_t *count) {
     *count = (size_t)PyTuple_Size(tuple);
@@ -138,16 +148,21 @@ static PyObject *wait_for(PyObject *module, PyObject *given) {
     kiln_context *context = NULL;
     kiln_tune_options options;
     kiln_stream stream = NULL;
-    int gpu = 0, borrows = 0;
-    if (!PyArg_ParseTuple(given, "O&(ip)O&", to_context, &context, &gpu, &borrows, to_options,
+    if (!PyArg_ParseTuple(given, "O&O&O&", to_context, &context, to_stream, &stream, to_options,
                           &options))
         return NULL;
-    struct dl_device device = {gpu < 0 ? DL_CPU : DL_CUDA, gpu < 0 ? 0 : gpu};
-    const struct dl_framework *framework = borrows ? allocator_latest() : NULL;
-    if (framework && framework->current_stream(device.type, device.id, &stream) != 0) return NULL;
-    allocator_choose(framework, device);
     struct pending pending = start();
     return finish(&pending, kiln_wait(context, &options, stream, &pending.report));
+}
+
+static PyObject *foresee(PyObject *module, PyObject *given) {
+    kiln_context *context = NULL;
+    kiln_stream stream = NULL;
+    const char *problem = NULL;
+    if (!PyArg_ParseTuple(given, "O&O&s", to_context, &context, to_stream, &stream, &problem))
+        return NULL;
+    struct pending pending = start();
+    return finish(&pending, kiln_foresee(context, problem, NULL, 0, stream));
 }
 
 /* ---- The database ---------------------------------------------------------------------------- */
@@ -221,6 +236,7 @@ PyMethodDef report_functions[] = {
     {"read_workload", read_workload, METH_VARARGS, NULL},
     {"tune", tune, METH_VARARGS, NULL},
     {"wait", wait_for, METH_VARARGS, NULL},
+    {"foresee", foresee, METH_VARARGS, NULL},
     {"db_list", db_list, METH_O, NULL},
     {"db_show", db_show, METH_VARARGS, NULL},
     {"db_merge", db_merge, METH_VARARGS, NULL},

@@ -15,11 +15,13 @@ struct kiln_context {
     kiln_options options;
     struct device_choice choice;
     bool database_named; /* by the option, so that it must exist to be read */
+    double plan_seconds; /* `tune_seconds` as given: in the background mode, 0 is no limit */
     double binary_limit; /* bytes, in the user's database */
     int lock_seconds;    /* how long to wait for a locked one */
     struct generator *generator;
     struct store *store;
-    struct prebuilder *prebuilder; /* in the background mode */
+    struct prebuilder *prebuilder; /* in the background mode: for searches, on idle cores */
+    struct prebuilder *forerunner; /* and for kiln_foresee, which the program will wait for */
     struct shared *shared;         /* with its siblings */
     struct arena arena;
 
@@ -27,7 +29,8 @@ struct kiln_context {
     struct device *devices;
     kiln_plan *plans[KILN_PLAN_CHAINS]; /* kiln_run's, by a hash of the call */
 
-    pthread_mutex_t tuning; /* one search at a time, or they would spoil each other's timings */
+    pthread_mutex_t tuning;    /* one search at a time, or they would spoil each other's timings */
+    pthread_mutex_t foresight; /* over the devices' `foreseen` */
     atomic_uint_fast64_t compiled, timed;
 };
 

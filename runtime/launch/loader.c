@@ -108,13 +108,19 @@ kiln_status kiln_prepare(const struct device_scope *scope, const struct binding 
                          struct program *program) {
     KILN_TRY(kiln_generate_program(scope->context->generator, binding, kind, config,
                                    &scope->device->target, arena, program));
+    return kiln_load(scope, program, /*may_compile=*/true);
+}
+
+kiln_status kiln_load(const struct device_scope *scope, struct program *program, bool may_compile) {
     if (!kiln_program_launches(program)) return KILN_OK;
     KILN_TRY(kiln_shared_keep_messages(scope->context->shared, program));
     struct arena scratch = {0};
     struct unit unit = {.key = kiln_binary_key(program->source, &scope->device->target),
                         .source = program->source};
     kiln_status status = KILN_OK;
-    if (!kiln_unit_find(&unit, scope, &scratch)) status = unit_compile(&unit, scope, &scratch);
+    if (!kiln_unit_find(&unit, scope, &scratch))
+        status = may_compile ? unit_compile(&unit, scope, &scratch)
+                             : KILN_FAIL(KILN_ERROR_UNAVAILABLE, "it has yet to be compiled");
     if (!status) status = kiln_unit_load(&unit, scope, &scratch);
     kiln_unit_keep(&unit, scope);
     if (!status) status = kiln_unit_kernels(&unit, scope, program);

@@ -12,6 +12,9 @@ kiln_status kiln_prepare(const struct device_scope *scope, const struct binding 
                          enum program_kind kind, const char *config, struct arena *arena,
                          struct program *program);
 
+/* The second half of that. A compile that is not allowed is KILN_ERROR_UNAVAILABLE. */
+kiln_status kiln_load(const struct device_scope *scope, struct program *program, bool may_compile);
+
 /* ---- The same in steps, for a batch ---------------------------------------------------------- */
 
 /* A binary that was compiled ahead for a scope. It has no bytes if that failed, or if it was

@@ -85,7 +85,7 @@ kiln_status kiln_options_settle(const kiln_options *given, struct arena *arena,
     if (!options->mode && mode && kiln_parse_mode(mode, &options->mode) != KILN_OK)
         return KILN_BAD_INPUT("KILN_MODE: %s", kiln_last_error());
     options->size = sizeof *options;
-    if (!options->mode && choice->kind == DEVICE_CUDA) options->mode = KILN_MODE_TUNE;
+    if (!options->mode && choice->kind == DEVICE_CUDA) options->mode = KILN_MODE_BACKGROUND;
     if (options->tune_seconds == 0) options->tune_seconds = DEFAULT_TUNE_SECONDS;
     return KILN_OK;
 }

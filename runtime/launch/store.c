@@ -178,9 +178,16 @@ void kiln_store_put_binaries(struct store *store, const struct binary *binaries,
     (void)WRITE(file, put_binaries(file->db, binaries, count, store->context->binary_limit));
 }
 
-void kiln_store_put_miss(struct store *store, const struct miss *miss) {
+static kiln_status put_misses(struct tunedb *db, const struct miss *misses, int count) {
+    kiln_status status = KILN_OK;
+    KILN_TRY(kiln_tunedb_begin(db));
+    for (int i = 0; !status && i < count; i++) status = kiln_tunedb_put_miss(db, &misses[i], false);
+    return kiln_tunedb_conclude(db, status);
+}
+
+void kiln_store_put_misses(struct store *store, const struct miss *misses, int count) {
     struct file *file = writable(store);
-    (void)WRITE(file, kiln_tunedb_put_miss(file->db, miss, false));
+    (void)WRITE(file, put_misses(file->db, misses, count));
 }
 
 int kiln_store_lease(struct store *store, const struct shape_key *shape, double seconds) {

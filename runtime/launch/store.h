@@ -45,7 +45,7 @@ bool kiln_store_binary(struct store *store, const char *key, struct arena *arena
 bool kiln_store_put_winner(struct store *store, const struct winner *winner,
                            const struct trials *trials, bool replace);
 void kiln_store_put_binaries(struct store *store, const struct binary *binaries, int count);
-void kiln_store_put_miss(struct store *store, const struct miss *miss);
+void kiln_store_put_misses(struct store *store, const struct miss *misses, int count);
 
 /* How long to wait for another process's search, in units of this one's own `tune_seconds`. */
 enum { KILN_LEASE_PATIENCE = 30 };

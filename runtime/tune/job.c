@@ -6,6 +6,7 @@
 
 #include <math.h>
 #include <stdlib.h>
+#include <string.h>
 
 enum { MOST_SETBACKS = 3, LEAST_CONFIGS_PER_SLICE = 4 };
 
@@ -30,6 +31,26 @@ static kiln_status order(const struct device_scope *scope, struct job *job,
         KILN_TRY(kiln_prebuild(scope->context->prebuilder, &job->prebuild, &job->binding,
                                PROGRAM_PLAN, wanted->items[i]));
     }
+    return KILN_OK;
+}
+
+static kiln_status bind_job(const struct device_scope *scope, struct job *job) {
+    if (job->ragged.problem) return KILN_OK;
+    job->prebuild.target = &scope->device->target;
+    KILN_TRY(kiln_bind(scope->context, job->problem, NULL, 0, 0, &job->arena, &job->binding));
+    return kiln_bind(scope->context, job->binding.ragged, NULL, 0, 0, &job->arena, &job->ragged);
+}
+
+/* It takes two steps: one orders the binary, and the next finds it built. */
+static kiln_status fetch_awaited(const struct device_scope *scope, struct job *job) {
+    if (!job->ragged.problem) {
+        KILN_TRY(bind_job(scope, job));
+        return kiln_prebuild(scope->context->prebuilder, &job->prebuild, &job->binding,
+                             PROGRAM_PLAN, job->awaited);
+    }
+    job->best.config = job->awaited;
+    job->awaited = NULL;
+    job->done = !job->searches;
     return KILN_OK;
 }
 
@@ -62,10 +83,7 @@ static kiln_status open_job(const struct device_scope *scope, struct job *job) {
     kiln_context *context = scope->context;
     struct trials stored = {0};
     struct candidates candidates;
-    if (!job->ragged.problem) {
-        KILN_TRY(kiln_bind(context, job->problem, NULL, 0, 0, &job->arena, &job->binding));
-        KILN_TRY(kiln_bind(context, job->binding.ragged, NULL, 0, 0, &job->arena, &job->ragged));
-    }
+    KILN_TRY(bind_job(scope, job));
     bool leased = take_lease(scope, job);
     if (is_done_elsewhere(scope, job, leased ? &stored : NULL)) return KILN_OK;
     job->not_before = leased ? 0 : kiln_now() + RETRY_SECONDS;
@@ -86,15 +104,17 @@ static kiln_status open_job(const struct device_scope *scope, struct job *job) {
     if (!job->configs.items) return KILN_NO_MEMORY();
 
     job->open = true;
-    job->prebuild.target = &scope->device->target;
-    KILN_TRY(
-        kiln_prebuild(context->prebuilder, &job->prebuild, &job->ragged, PROGRAM_SAMPLE, NULL));
-    KILN_TRY(
-        kiln_prebuild(context->prebuilder, &job->prebuild, &job->ragged, PROGRAM_REFERENCE, NULL));
-    KILN_TRY(
-        kiln_prebuild(context->prebuilder, &job->prebuild, &job->binding, PROGRAM_SAMPLE, NULL));
-    KILN_TRY(
-        kiln_prebuild(context->prebuilder, &job->prebuild, &job->binding, PROGRAM_TALLY, NULL));
+    const struct {
+        const struct binding *binding;
+        enum program_kind kind;
+    } checks[] = {{&job->ragged, PROGRAM_SAMPLE},
+                  {&job->ragged, PROGRAM_REFERENCE},
+                  {&job->binding, PROGRAM_SAMPLE},
+                  {&job->binding, PROGRAM_VALIDATE},
+                  {&job->binding, PROGRAM_TALLY}};
+    for (size_t i = 0; i < KILN_COUNT(checks); i++)
+        KILN_TRY(kiln_prebuild(context->prebuilder, &job->prebuild, checks[i].binding,
+                               checks[i].kind, NULL));
     return order(scope, job, &candidates.queue);
 }
 
@@ -110,8 +130,8 @@ static bool has_time(void *user, int tried, int queued) {
     return slice->tried++ < LEAST_CONFIGS_PER_SLICE || kiln_now() < slice->deadline;
 }
 
-static kiln_status search_a_slice(const struct device_scope *scope, struct job *job) {
-    struct device_scope supplied = *scope;
+static kiln_status search_a_slice(const struct device_scope *scope, struct job *job,
+                                  const struct binding *binding, const struct frame *given) {
     struct slice slice = {kiln_now() + SLICE_SECONDS, 0};
     struct search_request request = {.effort = EFFORT_NORMAL,
                                      .seconds = INFINITY,
@@ -124,18 +144,17 @@ static kiln_status search_a_slice(const struct device_scope *scope, struct job *
                                      .built = &job->configs,
                                      .patient = kiln_job_patient(job)};
     struct tuning tuning;
-    supplied.prebuilt = job->prebuild.binaries;
-    kiln_status status =
-        kiln_run_search(&supplied, &job->binding, NULL, &request, &job->arena, &tuning);
+    kiln_status status = kiln_run_search(scope, given ? binding : &job->binding, given, &request,
+                                         &job->arena, &tuning);
     if (tuning.disturbed) {
         kiln_job_set_back(job);
         return KILN_OK;
     }
     if (status == KILN_ERROR_DEVICE && !tuning.spoiled)
         status = KILN_ERROR_MISMATCH; /* the device is unharmed */
+    if (tuning.trials.items) job->verdicts = tuning.trials;
     KILN_TRY(status);
     job->setbacks = 0;
-    job->verdicts = tuning.trials;
     qsort(job->verdicts.items, (size_t)job->verdicts.count, sizeof(struct trial),
           kiln_trials_quickest_first);
     job->best = tuning.winner;
@@ -144,10 +163,21 @@ static kiln_status search_a_slice(const struct device_scope *scope, struct job *
     return order(scope, job, &tuning.untried);
 }
 
-kiln_status kiln_job_advance(const struct device_scope *scope, struct job *job) {
+const char *kiln_job_objection(const struct job *job, const char *config) {
+    for (int i = 0; i < job->verdicts.count; i++) {
+        const struct trial *trial = &job->verdicts.items[i];
+        if (trial->wrong && strcmp(trial->config, config) == 0) return trial->rejection;
+    }
+    return NULL;
+}
+
+kiln_status kiln_job_advance(const struct device_scope *scope, struct job *job,
+                             const struct binding *binding, const struct frame *given) {
     if (job->done) return KILN_OK;
+    if (job->awaited) return fetch_awaited(scope, job);
     if (!job->open) return open_job(scope, job);
-    return is_done_elsewhere(scope, job, NULL) ? KILN_OK : search_a_slice(scope, job);
+    return is_done_elsewhere(scope, job, NULL) ? KILN_OK
+                                               : search_a_slice(scope, job, binding, given);
 }
 
 void kiln_job_close(struct job *job) {

@@ -2,16 +2,19 @@
 #ifndef KILN_RUNTIME_JOB_H
 #define KILN_RUNTIME_JOB_H
 
+#include "runtime/launch/frame.h"
 #include "runtime/tune/prebuild.h"
 
-/* Zero it, and set the problem and a lease of -1. It must stay in place. */
+/* Zero it, and set the first five fields. It must stay in place. */
 struct job {
     const char *problem;
-    int lease;
+    const char *awaited; /* a stored winner to compile first, or NULL */
+    kiln_origin origin;  /* of that, and later of `best` */
+    bool searches;       /* after that */
+    int lease;           /* -1 */
 
     bool open, done;
     struct winner best; /* with no config until there is one */
-    kiln_origin origin; /* of that */
 
     struct binding binding, ragged;
     struct configs ranked;
@@ -33,9 +36,14 @@ void kiln_job_set_back(struct job *job);
 /* Whether it will still try again after a setback. */
 bool kiln_job_patient(const struct job *job);
 
-/* Opens the job, or makes one slice of its search. The caller holds the context's tuning lock.
- * After KILN_ERROR_MEMORY it can go on later. */
-kiln_status kiln_job_advance(const struct device_scope *scope, struct job *job);
+/* Takes one step. Once the job is open, that is a slice of its search: on a call's inputs, or with
+ * no frame on the op's sample. The caller holds the context's tuning lock, and its scope has the
+ * job's binaries. After KILN_ERROR_MEMORY it can go on later. */
+kiln_status kiln_job_advance(const struct device_scope *scope, struct job *job,
+                             const struct binding *binding, const struct frame *given);
+
+/* How a config's results have proved wrong, or NULL. */
+const char *kiln_job_objection(const struct job *job, const char *config);
 
 /* None of its programs may still be compiling. */
 void kiln_job_close(struct job *job);

@@ -9,13 +9,20 @@
 #include <sys/resource.h>
 #include <unistd.h>
 
-enum { NICENESS = 10, BINARIES_PER_WRITE = 8 };
+enum {
+    NICENESS = 10,
+    MOST_WORKERS = 32, /* each has a compiler's memory */
+    BINARIES_PER_WRITE = 8,
+    MOST_EXIT_HANDLERS = 256
+};
 
 struct item {
     struct prebuild *prebuild;
     const struct binding *binding;
     enum program_kind kind;
     const char *config;
+    kiln_chooser choose; /* in place of those three */
+    void *user;
     struct item *next;
 };
 
@@ -23,14 +30,16 @@ struct prebuilder {
     kiln_context *context;
     kiln_context silent; /* what a store needs of that, with no log */
     struct item *queue, **tail;
+    enum priority priority;
     int workers;
-    bool stopped;
+    bool hurried, stopped;
     struct prebuilder *next;
 };
 
 /* One lock is over all prebuilders, since an exit or a fork concerns them all. */
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
-static pthread_cond_t worker_ended = PTHREAD_COND_INITIALIZER;
+static pthread_cond_t progress =
+    PTHREAD_COND_INITIALIZER; /* an item is built, or a worker has ended */
 static struct prebuilder *prebuilders;
 
 /* ---- Exits and forks ------------------------------------------------------------------------- */
@@ -41,7 +50,7 @@ static void at_exit(void) {
     for (struct prebuilder *each = prebuilders; each; each = each->next) each->stopped = true;
     for (struct prebuilder *each = prebuilders; each;) {
         bool busy = each->workers > 0;
-        if (busy) pthread_cond_wait(&worker_ended, &lock); /* meanwhile, the list may change */
+        if (busy) pthread_cond_wait(&progress, &lock); /* meanwhile, the list may change */
         each = busy ? prebuilders : each->next;
     }
     pthread_mutex_unlock(&lock);
@@ -56,16 +65,20 @@ static void in_child(void) {
         each->stopped |= each->workers > 0;
         each->workers = 0;
     }
+    progress = (pthread_cond_t)PTHREAD_COND_INITIALIZER;
     pthread_mutex_unlock(&lock);
 }
 
-static void watch_the_process(void) {
-    pthread_atfork(before_fork, in_parent, in_child);
-    atexit(at_exit); /* for an exit by another thread than the main one */
+static void watch_forks(void) { pthread_atfork(before_fork, in_parent, in_child); }
+
+/* With the lock held. Exit handlers run latest first, and NVRTC registers more of them in its first
+ * compiles. So this one is registered anew around those. */
+static void watch_exits(void) {
+    static int registered;
+    if (registered < MOST_EXIT_HANDLERS) registered += atexit(at_exit) == 0;
 }
 
-/* Exit handlers run latest first, and NVRTC registers more of them as it compiles. Only the exiting
- * thread's own destructors are sure to run before all those. glibc keeps them for C++. */
+/* The exiting thread's own destructors run before any handler. glibc keeps them for C++. */
 /* NOLINTBEGIN(bugprone-reserved-identifier,cert-dcl37-c,cert-dcl51-cpp) */
 extern int __cxa_thread_atexit_impl(void (*destructor)(void *), void *object, void *library);
 extern void *__dso_handle;
@@ -128,8 +141,10 @@ static kiln_status build_item(struct worker *worker, const struct item *item, st
     struct binary stored;
     if (!worker->generator)
         KILN_TRY(kiln_generator_open(prebuilder->context->options.op_path, &worker->generator));
-    KILN_TRY(kiln_generate_program(worker->generator, item->binding, item->kind, item->config,
-                                   build->target, &build->arena, &program));
+    KILN_TRY(item->choose
+                 ? item->choose(item->user, worker->generator, prebuilder->silent.store, &program)
+                 : kiln_generate_program(worker->generator, item->binding, item->kind, item->config,
+                                         build->target, &build->arena, &program));
     if (!kiln_program_launches(&program)) return KILN_OK;
     build->source = program.source;
     struct prebuilt *entry = claim(item->prebuild, kiln_binary_key(program.source, build->target));
@@ -149,26 +164,39 @@ static void take_item(struct worker *worker) {
     struct build build = {.target = item.prebuild->target};
     (void)build_item(worker, &item, &build);
     kiln_arena_free(&build.arena);
-    item.prebuild->unbuilt--;
-    if (worker->count == BINARIES_PER_WRITE) write_binaries(worker);
     pthread_mutex_lock(&lock);
+    item.prebuild->unbuilt--;
+    pthread_cond_broadcast(&progress);
+    watch_exits();
+}
+
+static int most_workers(const struct prebuilder *prebuilder) {
+    int cores = kiln_cores() < MOST_WORKERS ? kiln_cores() : MOST_WORKERS;
+    return prebuilder->priority == PRIORITY_IDLE && !prebuilder->hurried ? (cores + 1) / 2 : cores;
+}
+
+/* With the lock held. */
+static bool has_work(const struct prebuilder *prebuilder) {
+    return prebuilder->queue && !prebuilder->stopped &&
+           prebuilder->workers <= most_workers(prebuilder);
 }
 
 static void *work(void *argument) {
     struct prebuilder *prebuilder = argument;
     struct worker worker = {.prebuilder = prebuilder};
-    setpriority(PRIO_PROCESS, (id_t)gettid(), getpriority(PRIO_PROCESS, 0) + NICENESS);
+    if (prebuilder->priority == PRIORITY_IDLE)
+        setpriority(PRIO_PROCESS, (id_t)gettid(), getpriority(PRIO_PROCESS, 0) + NICENESS);
     pthread_mutex_lock(&lock);
     do {
-        while (prebuilder->queue && !prebuilder->stopped) take_item(&worker);
+        while (has_work(prebuilder) && worker.count < BINARIES_PER_WRITE) take_item(&worker);
+        bool last = !has_work(prebuilder);
         pthread_mutex_unlock(&lock);
         write_binaries(&worker);
-        kiln_generator_close(worker.generator);
-        worker.generator = NULL;
+        if (last) kiln_generator_close(worker.generator), worker.generator = NULL;
         pthread_mutex_lock(&lock);
-    } while (prebuilder->queue && !prebuilder->stopped);
+    } while (has_work(prebuilder) || worker.generator);
     prebuilder->workers--;
-    pthread_cond_broadcast(&worker_ended);
+    pthread_cond_broadcast(&progress);
     pthread_mutex_unlock(&lock);
     return NULL;
 }
@@ -183,6 +211,7 @@ static void add_worker(struct prebuilder *prebuilder) {
     pthread_attr_setstacksize(&attributes, KILN_COMPILER_STACK);
     pthread_attr_setdetachstate(&attributes, PTHREAD_CREATE_DETACHED);
     pthread_sigmask(SIG_SETMASK, &all, &theirs);
+    watch_exits();
     prebuilder->workers += pthread_create(&thread, &attributes, work, prebuilder) == 0;
     pthread_sigmask(SIG_SETMASK, &theirs, NULL);
     pthread_attr_destroy(&attributes);
@@ -190,17 +219,19 @@ static void add_worker(struct prebuilder *prebuilder) {
 
 /* ---- The owner's side ------------------------------------------------------------------------ */
 
-kiln_status kiln_prebuilder_create(kiln_context *context, struct prebuilder **prebuilder) {
+kiln_status kiln_prebuilder_create(kiln_context *context, enum priority priority,
+                                   struct prebuilder **prebuilder) {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     struct prebuilder *made = *prebuilder = calloc(1, sizeof *made);
     if (!made) return KILN_NO_MEMORY();
     made->context = context;
+    made->priority = priority;
     made->tail = &made->queue;
     made->silent.options = context->options;
     made->silent.options.log = NULL;
     made->silent.binary_limit = context->binary_limit;
     made->silent.lock_seconds = context->lock_seconds;
-    pthread_once(&once, watch_the_process);
+    pthread_once(&once, watch_forks);
     pthread_mutex_lock(&lock);
     made->next = prebuilders;
     prebuilders = made;
@@ -208,11 +239,26 @@ kiln_status kiln_prebuilder_create(kiln_context *context, struct prebuilder **pr
     return kiln_store_create(&made->silent, &made->silent.store);
 }
 
-void kiln_prebuilder_destroy(struct prebuilder *prebuilder) {
+void kiln_prebuilder_hurry(struct prebuilder *prebuilder, bool hurry) {
     if (!prebuilder) return;
     pthread_mutex_lock(&lock);
-    prebuilder->stopped = true;
-    while (prebuilder->workers) pthread_cond_wait(&worker_ended, &lock);
+    prebuilder->hurried = hurry;
+    for (int i = prebuilder->workers; i < most_workers(prebuilder) && has_work(prebuilder); i++)
+        add_worker(prebuilder);
+    pthread_mutex_unlock(&lock);
+}
+
+void kiln_prebuilder_stop(struct prebuilder *prebuilder) {
+    pthread_mutex_lock(&lock);
+    if (prebuilder) prebuilder->stopped = true;
+    pthread_mutex_unlock(&lock);
+}
+
+void kiln_prebuilder_destroy(struct prebuilder *prebuilder) {
+    if (!prebuilder) return;
+    kiln_prebuilder_stop(prebuilder);
+    pthread_mutex_lock(&lock);
+    while (prebuilder->workers) pthread_cond_wait(&progress, &lock);
     struct prebuilder **link = &prebuilders;
     while (*link != prebuilder) link = &(*link)->next;
     *link = prebuilder->next;
@@ -228,18 +274,47 @@ bool kiln_prebuilder_stopped(struct prebuilder *prebuilder) {
     return stopped;
 }
 
-kiln_status kiln_prebuild(struct prebuilder *prebuilder, struct prebuild *prebuild,
-                          const struct binding *binding, enum program_kind kind,
-                          const char *config) {
+/* If there is no thread for it, whoever needs the program compiles it. */
+static kiln_status enqueue(struct prebuilder *prebuilder, struct item wanted) {
     pthread_mutex_lock(&lock);
-    struct item *item = kiln_arena_alloc(&prebuild->arena, 1, sizeof *item);
-    if (item && prebuilder->workers < kiln_cores()) add_worker(prebuilder);
-    if (item && prebuilder->workers) { /* else the search compiles it */
-        *item = (struct item){prebuild, binding, kind, config, NULL};
+    struct item *item = kiln_arena_alloc(&wanted.prebuild->arena, 1, sizeof *item);
+    if (item && !prebuilder->stopped && prebuilder->workers < most_workers(prebuilder))
+        add_worker(prebuilder);
+    if (item && prebuilder->workers) {
+        *item = wanted;
         *prebuilder->tail = item;
         prebuilder->tail = &item->next;
-        prebuild->unbuilt++;
+        wanted.prebuild->unbuilt++;
     }
     pthread_mutex_unlock(&lock);
     return item ? KILN_OK : KILN_NO_MEMORY();
+}
+
+kiln_status kiln_prebuild(struct prebuilder *prebuilder, struct prebuild *prebuild,
+                          const struct binding *binding, enum program_kind kind,
+                          const char *config) {
+    return enqueue(prebuilder, (struct item){prebuild, binding, kind, .config = config});
+}
+
+kiln_status kiln_prebuild_chosen(struct prebuilder *prebuilder, struct prebuild *prebuild,
+                                 kiln_chooser choose, void *user) {
+    return enqueue(prebuilder, (struct item){prebuild, .choose = choose, .user = user});
+}
+
+bool kiln_prebuild_claim(struct prebuilder *prebuilder, struct prebuild *prebuild) {
+    int called_off = 0;
+    pthread_mutex_lock(&lock);
+    struct item **link = &prebuilder->queue;
+    while (*link) {
+        if ((*link)->prebuild == prebuild)
+            *link = (*link)->next, called_off++;
+        else
+            link = &(*link)->next;
+    }
+    prebuilder->tail = link;
+    prebuild->unbuilt -= called_off;
+    while (prebuild->unbuilt && prebuilder->workers) pthread_cond_wait(&progress, &lock);
+    bool built = !called_off && !prebuild->unbuilt;
+    pthread_mutex_unlock(&lock);
+    return built;
 }

@@ -83,7 +83,8 @@ static kiln_status reject(struct search *search, struct trial *trial, kiln_statu
     if (!rejection) return KILN_NO_MEMORY();
     *trial = (struct trial){.config = trial->config,
                             .rejection = rejection,
-                            .error = isfinite(trial->error) ? trial->error : 0};
+                            .error = isfinite(trial->error) ? trial->error : 0,
+                            .wrong = status == KILN_ERROR_MISMATCH};
     announce(search, trial);
     bool news = !search->first_failure && (status != KILN_ERROR_MEMORY || is_offline(search));
     if (!search->first_failure) search->first_failure = status;
@@ -304,7 +305,7 @@ static kiln_status record(struct search *search, struct tuning *tuning) {
     if (is_offline(search) && winner->effort == EFFORT_BRIEF) {
         /* The mark by which KILN_MISSES and KILN_STALE come back to it. */
         struct miss miss = {winner->shape.key, winner->shape.device, winner->problem, 1};
-        kiln_store_put_miss(context->store, &miss);
+        kiln_store_put_misses(context->store, &miss, 1);
     }
     kiln_log(context, KILN_LOG_INFO, "%s: %s won among %d configs, at %.1f us",
              search->binding->key, won->config, search->trials.count, won->microseconds);

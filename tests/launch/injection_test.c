@@ -34,6 +34,7 @@ static kiln_status live(void) {
     kiln_options options = {.size = sizeof options,
                             .database = database,
                             .op_path = "tests/ops",
+                            .mode = KILN_MODE_TUNE,
                             .validate = 1,
                             .tune_seconds = 600,
                             .log = count_warnings};

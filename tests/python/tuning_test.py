@@ -64,13 +64,14 @@ class Models(Fresh):
             self.assertTrue(torch.equal(y, 2 * x))
 
     def test_a_step_is_tuned_and_shipped(self):
+        workload, shipped = self.folder / "workload.txt", self.folder / "shipped.db"
         with redirect_stderr(StringIO()) as printed:
-            report = kiln.tune(self.step, seconds=600)
+            report = kiln.tune(self.step, seconds=600, write_workload=workload, export=shipped)
         self.assertIn("2 of 2 keys are tuned", printed.getvalue())
         self.assertEqual([row["origin"] for row in report["problems"]], ["tuned"] * 2)
         self.assertEqual(self.origin(5000), "nearest")  # in the earlier mode again
-        kiln.db.export(self.folder / "shipped.db", [row["problem"] for row in report["problems"]], binaries=True)
-        configure(op_path=OPS, database="", shipped=self.folder / "shipped.db", mode="frozen", validate=False)
+        self.assertEqual(kiln.db.verify(workload, binaries=True)["faults"], [])
+        configure(op_path=OPS, database="", shipped=shipped, mode="frozen", validate=False)
         self.step()
         self.assertEqual(kiln.stats().compiled, 0)
 

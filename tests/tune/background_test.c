@@ -119,6 +119,84 @@ static void a_deterministic_key_keeps_its_config(void **state) {
     assert_string_equal(state_of(kiln, 0).config, BEST);
 }
 
+/* ---- First answers --------------------------------------------------------------------------- */
+
+static void it_is_the_default(void **state) {
+    kiln_context *kiln = NULL;
+    assert_ok(kiln_context_create(NULL, &kiln));
+    assert_int_equal(kiln_context_options(kiln)->mode, KILN_MODE_BACKGROUND);
+    kiln_context_destroy(kiln);
+}
+
+static void a_new_bucket_compiles_nothing(void **state) {
+    kiln_context *kiln = open_with((kiln_options){.database = ""});
+    make_plan(kiln, PROBLEM, NULL, 0);
+    uint64_t compiled = stats_of(kiln).compiled;
+    assert_ok(run(kiln, 3, NULL));
+    assert_ok(run(kiln, 4000, NULL));
+    assert_ok(run(kiln, 1 << 20, NULL));
+    assert_string_equal(state_of(kiln, 1).config, BEST);
+    assert_string_equal(state_of(kiln, 2).config, BEST);
+    assert_string_equal(state_of(kiln, 3).config, DEFAULT); /* far above the rest */
+    assert_int_equal(stats_of(kiln).compiled, compiled);
+    assert_int_equal(state_of(kiln, 0).left, 3);
+}
+
+static void a_winner_without_its_binary_is_compiled_meanwhile(void **state) {
+    kiln_context *tuner = open_with((kiln_options){.database = scratch_path("tuned.db")});
+    make_plan(tuner, PROBLEM, NULL, 0);
+    assert_ok(kiln_search(tuner, "test.valley width=6 N=2000 config=a=1,b=1,c=1,d=1", NULL, 0, NULL,
+                          NULL, NULL));
+    assert_ok(kiln_db_export(tuner, scratch_path("shipped.db"), NULL, 0, NULL));
+    kiln_context *kiln = open_with((kiln_options){.shipped = scratch_path("shipped.db")});
+    assert_ok(run(kiln, 2000, NULL));
+    assert_ok(run(kiln, 1000, NULL));
+    assert_int_equal(stats_of(kiln).compiled, 1);
+    assert_string_equal(state_of(kiln, 1).config, DEFAULT);
+    kiln_plan *plan = make_plan(kiln, PROBLEM, NULL, 0);
+    assert_string_equal(kiln_plan_config(plan), BEST);
+    assert_int_equal(kiln_plan_origin(plan), KILN_ORIGIN_SHIPPED);
+    assert_int_equal(stats_of(kiln).compiled, 2);
+    assert_int_equal(stats_of(kiln).timed, 0);
+}
+
+/* Waits until so many sources have gone to the compiler, and no more have. */
+static void await_compiles(kiln_context *kiln, uint64_t count) {
+    for (double deadline = kiln_now() + PATIENCE_SECONDS; stats_of(kiln).compiled < count;
+         usleep(1000))
+        assert_true(kiln_now() < deadline);
+    assert_int_equal(stats_of(kiln).compiled, count);
+}
+
+static void what_is_foreseen_is_compiled_once(void **state) {
+    kiln_context *kiln = open_with((kiln_options){.database = ""});
+    setenv("MOCK_COMPILE_SECONDS", "0.1", 1);
+    assert_ok(kiln_foresee(kiln, "test.valley width=6 N=100000", NULL, 0, NULL));
+    assert_ok(kiln_foresee(kiln, "test.valley width=6 N=50", NULL, 0, NULL));
+    await_compiles(kiln, 1);
+    assert_ok(run(kiln, 1000, NULL)); /* while that compile is under way */
+    assert_int_equal(stats_of(kiln).compiled, 1);
+    unsetenv("MOCK_COMPILE_SECONDS");
+    assert_ok(kiln_wait(kiln, NULL, NULL, NULL));
+    assert_string_equal(state_of(kiln, 0).config, BEST);
+    assert_refused(kiln_foresee(kiln, "test.valley colour=red", NULL, 0, NULL), "colour");
+}
+
+static void a_call_does_not_wait_its_turn_behind_what_is_foreseen(void **state) {
+    enum { OTHERS = 200 };
+    kiln_context *kiln = open_with((kiln_options){.database = ""});
+    char problem[64];
+    setenv("MOCK_COMPILE_SECONDS", "0.5", 1);
+    for (int i = 0; i < OTHERS; i++) {
+        snprintf(problem, sizeof problem, "test.valley note=n%d", i);
+        assert_ok(kiln_foresee(kiln, problem, NULL, 0, NULL));
+    }
+    assert_ok(kiln_foresee(kiln, PROBLEM, NULL, 0, NULL));
+    assert_ok(run(kiln, 1000, NULL));
+    assert_true(stats_of(kiln).compiled < OTHERS);
+    unsetenv("MOCK_COMPILE_SECONDS");
+}
+
 /* ---- Giving way ------------------------------------------------------------------------------ */
 
 static struct { int room, held, refusals; } heap;
@@ -242,11 +320,20 @@ static void ranks_share_the_work_and_agree(void **state) {
 
 int main(void) {
     const struct CMUnitTest tests[] = {
-        TEST(calls_alone_bring_the_winner),        TEST(it_needs_no_database),
-        TEST(a_short_process_loses_nothing),       TEST(a_deterministic_key_keeps_its_config),
-        TEST(it_tries_again_when_there_is_memory), TEST(captures_stay_valid),
-        TEST(disturbed_timings_crown_nothing),     TEST(it_ends_cleanly_at_any_moment),
+        TEST(calls_alone_bring_the_winner),
+        TEST(it_needs_no_database),
+        TEST(a_short_process_loses_nothing),
+        TEST(a_deterministic_key_keeps_its_config),
+        TEST(it_tries_again_when_there_is_memory),
+        TEST(captures_stay_valid),
+        TEST(disturbed_timings_crown_nothing),
+        TEST(it_ends_cleanly_at_any_moment),
         TEST(ranks_share_the_work_and_agree),
+        TEST(it_is_the_default),
+        TEST(a_new_bucket_compiles_nothing),
+        TEST(a_winner_without_its_binary_is_compiled_meanwhile),
+        TEST(what_is_foreseen_is_compiled_once),
+        TEST(a_call_does_not_wait_its_turn_behind_what_is_foreseen),
     };
     mock = use_mock();
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -1,11 +1,13 @@
-/* A program may exit while the background mode compiles. The driver is the mock, but NVRTC is real,
- * since its own destructors are the danger. */
+/* Any thread may exit while the background mode compiles. The driver is the mock, but NVRTC is
+ * real, since its own destructors are the danger. */
 #include "tests/mock/support.h"
 
+#include <pthread.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
-static void exit_after(double seconds) {
+static void *exit_after(void *argument) {
+    double seconds = *(double *)argument;
     kiln_context *kiln = open_context((kiln_options){.database = "", .mode = KILN_MODE_BACKGROUND});
     kiln_arg args[] = {{"a", upload(kiln, SHAPE(KILN_F32, 512, 512), NULL)},
                        {"b", upload(kiln, SHAPE(KILN_F32, 512, 512), NULL)},
@@ -15,10 +17,15 @@ static void exit_after(double seconds) {
 }
 
 static void it_waits_for_the_compiler(void **state) {
-    for (int moment = 1; moment <= 4; moment++) {
+    for (int moment = 1; moment <= 8; moment++) {
         int code = -1;
         pid_t child = fork();
-        if (!child) exit_after(0.05 * moment);
+        double seconds = 0.03 * moment;
+        pthread_t thread = 0;
+        if (!child && moment % 2) exit_after(&seconds);
+        if (!child && pthread_create(&thread, NULL, exit_after, &seconds) == 0)
+            pthread_join(thread, NULL);
+        if (!child) _exit(1);
         assert_int_equal(waitpid(child, &code, 0), child);
         assert_int_equal(code, 0);
     }

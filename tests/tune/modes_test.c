@@ -1,4 +1,4 @@
-/* Where configs come from: the three modes, the databases, and the tuner's checks.
+/* Where configs come from: the modes, the databases, and the tuner's checks.
  * Devices: sim, cuda. */
 #include "tests/support/support.h"
 
@@ -102,6 +102,22 @@ static void no_wrong_config_can_win(void **state) {
     assert_int_equal(warnings, 1);
 }
 
+/* The op's default is wrong, and it cannot be swapped for another config. */
+static void a_first_answer_that_proves_wrong_serves_no_more(void **state) {
+    kiln_context *kiln =
+        open_context((kiln_options){.mode = KILN_MODE_BACKGROUND, .deterministic = 1});
+    kiln_arg args[] = {
+        {"x", upload(kiln, SHAPE(KILN_F32, 1000), scratch_memory(1000, sizeof(float)))},
+        {"y", upload(kiln, SHAPE(KILN_F32, 1000), NULL)}};
+    assert_ok(kiln_run(kiln, "test.faulty", args, 2, NULL));
+    assert_ok(kiln_wait(kiln, NULL, NULL, NULL));
+    assert_fails(kiln_run(kiln, "test.faulty", args, 2, NULL), KILN_ERROR_MISMATCH,
+                 "fault=wrong has served unchecked");
+    kiln_context *later =
+        open_context((kiln_options){.mode = KILN_MODE_BACKGROUND, .deterministic = 1});
+    assert_string_equal(kiln_plan_config(make_plan(later, "test.faulty", args, 1)), "fault=none");
+}
+
 enum { ROWS = 200, COLUMNS = 50 };
 
 static void assert_only_wrong_sums_fail(const char *problem, const float *x, const int32_t *width) {
@@ -148,6 +164,7 @@ int main(int argc, char **argv) {
         TEST(frozen_fails_naming_the_key_and_runs_from_a_shipped_file),
         TEST(a_winner_that_no_longer_holds_is_replaced),
         TEST(no_wrong_config_can_win),
+        TEST(a_first_answer_that_proves_wrong_serves_no_more),
         TEST(unfit_inputs_fail_no_right_config_and_hide_no_wrong_one),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

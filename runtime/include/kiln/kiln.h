@@ -86,11 +86,11 @@ typedef void *kiln_stream;
 
 /* What to do for a shape key that no database knows. */
 typedef enum kiln_mode {
-    KILN_MODE_DEFAULT = 0,   /* $KILN_MODE; else `tune` on a GPU, the default config on sim */
+    KILN_MODE_DEFAULT = 0,   /* $KILN_MODE; else `background` on a GPU, the default config on sim */
     KILN_MODE_TUNE = 1,      /* tune now and store the winner */
     KILN_MODE_NEAREST = 2,   /* take the nearest winner or the default, and record the miss */
     KILN_MODE_FROZEN = 3,    /* fail with KILN_ERROR_NOT_TUNED */
-    KILN_MODE_BACKGROUND = 4 /* answer as `nearest` does, and tune during later calls of kiln_run */
+    KILN_MODE_BACKGROUND = 4 /* answer at once, and tune during later calls of kiln_run */
 } kiln_mode;
 
 typedef enum kiln_log_level {
@@ -106,7 +106,8 @@ typedef struct kiln_options {
     const char *database; /* the user's file, in place of $KILN_DB; "" keeps nothing on disk */
     const char *shipped;  /* read-only databases, colon-separated, before $KILN_DB_PATH */
     const char *op_path;  /* folders of ops, colon-separated, before $KILN_OP_PATH */
-    double tune_seconds;  /* how long a miss goes on starting compiles; 0 means 2 */
+    double
+        tune_seconds; /* for a search that the caller waits for; docs/tuning.md has the default */
     kiln_mode mode;
     int32_t validate;      /* check the data in tensors first; synchronises the stream */
     int32_t deterministic; /* rule out configs whose bits may vary from run to run */
@@ -198,6 +199,11 @@ KILN_API kiln_status kiln_dtypes(kiln_context *context, const char *problem, con
 /* Plans (cached), takes workspace in stream order, and launches. */
 KILN_API kiln_status kiln_run(kiln_context *context, const char *problem, const kiln_arg *args,
                               size_t count, kiln_stream stream);
+
+/* Says that such a call will come soon, though its dynamic dimensions may be smaller. Other cores
+ * compile its first answer meanwhile. Outside the background mode it does nothing. */
+KILN_API kiln_status kiln_foresee(kiln_context *context, const char *problem, const kiln_arg *args,
+                                  size_t count, kiln_stream stream);
 
 typedef struct kiln_plan kiln_plan;
 

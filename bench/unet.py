@@ -1,0 +1,141 @@
+"""A whole model from an empty database: its first step, those after it, and how near its kernels come to the best.
+
+The model is a residual U-Net of 60 sparse convolutions, trained in f16 autocast on frames of varying size.
+"""
+
+import math
+import random
+import time
+from functools import partial
+
+import scenes
+import torch
+from command import Parser, start
+from timing import seconds
+from torch import Tensor, nn
+
+import kiln
+from kiln.conv import SparseTensor, StridedConv3d, SubmanifoldConv3d, TransposedConv3d, Voxels
+
+INPUTS, CLASSES = 4, 20
+FEWEST_VOXELS, MOST_VOXELS = 60_000, 250_000
+BLOCKS = (2, 2), (3, 2), (4, 2), (6, 2)  # at each level, on the way down and on the way up
+
+
+class Normed(nn.Module):
+    def __init__(self, layer: SubmanifoldConv3d | StridedConv3d | TransposedConv3d, relu: bool = True) -> None:
+        super().__init__()
+        self.layer, self.after = layer, nn.Sequential(nn.BatchNorm1d(len(layer.weight)), *[nn.ReLU()] * relu)
+
+    def forward(self, x: SparseTensor) -> SparseTensor:
+        y: SparseTensor = self.layer(x)
+        return y.with_features(self.after(y.features))
+
+
+class Residual(nn.Module):
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__()
+        same = partial(SubmanifoldConv3d, out_channels=outputs, bias=False)
+        self.path = nn.Sequential(Normed(same(inputs)), Normed(same(outputs), relu=False))
+        self.shortcut = nn.Identity() if inputs == outputs else Normed(same(inputs, kernel_size=1), relu=False)
+
+    def forward(self, x: SparseTensor) -> SparseTensor:
+        return x.with_features(torch.relu(self.path(x).features + self.shortcut(x).features))
+
+
+def stage(inputs: int, outputs: int, count: int) -> list[Residual]:
+    return [Residual(inputs, outputs), *(Residual(outputs, outputs) for _ in range(count - 1))]
+
+
+class Level(nn.Module):
+    """From the first of `widths` down through all coarser levels, and back up to the last."""
+
+    def __init__(self, widths: list[int], depth: int = 0) -> None:
+        super().__init__()
+        down, up = BLOCKS[depth]
+        self.detour = nn.Sequential(
+            Normed(StridedConv3d(widths[0], widths[1], bias=False)),
+            *stage(widths[1], widths[1], down),
+            *([Level(widths[1:-1], depth + 1)] if len(widths) > 3 else []),
+            Normed(TransposedConv3d(widths[-2], widths[-1], bias=False)),
+        )
+        self.merge = nn.Sequential(*stage(widths[-1] + widths[0], widths[-1], up))
+
+    def forward(self, x: SparseTensor) -> SparseTensor:
+        y: SparseTensor = self.merge(x.with_features(torch.cat([self.detour(x).features, x.features], 1)))
+        return y
+
+
+class Training:
+    def __init__(self, widths: list[int], coords: Tensor) -> None:
+        stem = Normed(SubmanifoldConv3d(INPUTS, widths[0], 5, bias=False))
+        self.net = nn.Sequential(stem, Level(widths), SubmanifoldConv3d(widths[-1], CLASSES, 1)).cuda()
+        self.optimizer = torch.optim.SGD(self.net.parameters(), lr=1e-3, momentum=0.9, fused=True)
+        self.coords, self.features = coords, torch.randn(len(coords), INPUTS, device="cuda")
+        self.labels = torch.randint(CLASSES, (len(coords),), device="cuda")
+
+    def step(self, voxels: int) -> None:
+        self.optimizer.zero_grad()
+        with torch.autocast("cuda", torch.float16):
+            y = self.net(SparseTensor(self.features[:voxels], Voxels(self.coords[:voxels])))
+        nn.functional.cross_entropy(y.features.float(), self.labels[:voxels]).backward()
+        self.optimizer.step()
+
+    def times(self, frames: list[int]) -> list[float]:
+        return [seconds(partial(self.step, voxels)) for voxels in frames]
+
+    def kernel_time(self, frames: list[int]) -> float:
+        """Milliseconds of a mean step in Kiln's kernels, whose names are plain. The least of three has no slice."""
+
+        def once(voxels: int) -> float:
+            with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+                self.times([voxels])
+            return float(sum(row.device_time_total for row in profile.key_averages() if row.key.isidentifier()))
+
+        return sum(min(once(voxels) for _ in range(3)) for voxels in frames) / len(frames) / 1e3
+
+
+def train(training: Training, frames: list[int], minutes: float) -> None:
+    began = time.perf_counter()
+    print(f"first step: {training.times(frames[:1])[0]:.1f} s, {kiln.stats().compiled} sources")
+    early = training.times(frames[1:])
+    print(f"next {len(early)} steps: {sum(early):.1f} s, the longest {max(early):.2f} s", flush=True)
+    if not minutes:
+        return
+    while time.perf_counter() < began + 60 * minutes:
+        training.step(random.choice(frames))
+    reached = training.kernel_time(frames[:6])
+    print(f"after {minutes:g} minutes: {reached:.2f} ms in Kiln's kernels, {kiln.stats()}", flush=True)
+    report = kiln.wait()
+    best, late = training.kernel_time(frames[:6]), training.times(frames[1:])
+    print(f"after {report['seconds']:.0f} s more, all {len(report['problems'])} keys are tuned: {best:.2f} ms")
+    print(
+        f"against that, the kernels took {reached / best:.3f} times as long, and the steps {sum(early) / sum(late):.2f}"
+    )
+
+
+def main() -> None:
+    parser = Parser(__doc__)
+    parser.add_scans()
+    parser.add_argument("--widths", type=int, nargs=9, default=[32, 32, 64, 128, 256, 256, 128, 96, 96])
+    parser.add_argument("--steps", type=int, default=500, help="that are timed, after the first")
+    parser.add_argument("--minutes", type=float, default=5, help="of training in all; 0 stops after those steps")
+    parser.add_argument("--on-purpose", action="store_true", help="time kiln.tune(step) instead")
+    options = parser.parse_args()
+
+    start()
+    random.seed(0)
+    coords = torch.from_numpy(scenes.load("lidar_x2", options.scans)[:MOST_VOXELS]).cuda()
+    training = Training(options.widths, coords)
+    sizes = [
+        round(FEWEST_VOXELS * math.pow(len(coords) / FEWEST_VOXELS, random.random())) for _ in range(options.steps)
+    ]
+    if options.on_purpose:
+        taken = seconds(lambda: kiln.tune(partial(training.step, len(coords) // 2), progress=lambda _: None))
+        print(f"kiln.tune(step): {taken:.0f} s, {kiln.stats()}")
+    else:
+        train(training, [len(coords) // 2, *sizes], options.minutes)
+
+
+if __name__ == "__main__":
+    main()

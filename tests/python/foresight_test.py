@@ -1,0 +1,68 @@
+"""The first convolution to run foretells the keys of all the others."""
+
+import copy
+import re
+from unittest import mock
+
+import pytest
+import torch
+
+import kiln
+from kiln import _foresight, _native, conv
+from tests.python.scenery import scene
+from tests.python.support import DEVICE, Case, configure
+
+pytestmark = pytest.mark.devices("cpu", "cuda")
+
+
+def family(plan):
+    return re.sub(r" [NM]=\d+", "", plan.key)
+
+
+class Foresight(Case):
+    def step(self, net, coords, padded):
+        """The families that it foresees, and those that it needs beyond the survey of its voxels."""
+        needed, run = set(), _native.run
+
+        def note(contexts, written, problem, stream, tensors):
+            if not problem.startswith(("conv.repeats", "conv.unchanged")):
+                needed.add(family(kiln.Plan(problem, **tensors)))
+            run(contexts, written, problem, stream, tensors)
+
+        with mock.patch.object(_native, "foresee") as foresee, mock.patch("kiln._ops.run", note):
+            for _ in range(2):
+                x = conv.SparseTensor(torch.randn(len(coords), 4), conv.Voxels(coords, padded=padded))
+                net(x).features.sum().backward()
+        problems = [call.args[2] for call in foresee.call_args_list]
+        self.assertEqual(len(problems), len(set(problems)))
+        return {family(kiln.Plan(problem)) for problem in problems}, needed
+
+    def net(self):
+        _foresight.unseen_layers.clear()
+        return torch.nn.Sequential(
+            conv.SubmanifoldConv3d(4, 8, bias=False),
+            conv.StridedConv3d(8, 4),
+            conv.SubmanifoldConv3d(4, 4, 1),
+            conv.TransposedConv3d(4, 8),
+        )
+
+    def test_all_that_a_step_needs(self):
+        coords = scene(40)
+        for what, given, padded in (
+            ("distinct", coords, False),
+            ("three columns", coords[coords[:, 0] == 0, 1:].contiguous(), False),
+            ("padded", coords, True),
+        ):
+            with self.subTest(what):
+                foreseen, needed = self.step(copy.deepcopy(self.net()), given, padded)
+                self.assertEqual(needed - foreseen, set())
+                self.assertLessEqual(len(foreseen), 2 * len(needed))
+
+    @pytest.mark.skipif(DEVICE != "cuda", reason="the host's references have nothing to foresee")
+    def test_the_results_do_not_depend_on_it(self):
+        self.addCleanup(configure)
+        net, coords, features = self.net(), scene(), torch.randn(90, 4)
+        configure(mode=None, database="")
+        got = net(conv.SparseTensor(features, conv.Voxels(coords))).features
+        configure()
+        torch.testing.assert_close(got, net(conv.SparseTensor(features, conv.Voxels(coords))).features)
