@@ -103,8 +103,8 @@ local function seed(spec, target, acc, column)
         and ("if (work.plane < %d) load_vector<1>(%s, column, %d, values);"):format(spec.bias.planes, spec.bias.of,
             target.columns)
     if spec.accumulates then
-        read = ("if (row < rows) load_vector<%d>(%s, column, %d, values);"):format(target.width,
-            matrix.row(target, "work.plane", "row"), target.columns)
+        read = ("load_vector<%d>(%s, column, %d, values);"):format(target.width,
+            matrix.row(target, "work.plane", "min(row, rows - 1)"), target.columns)
     end
     return read and SEED { acc = acc, column = column, read = read }
 end

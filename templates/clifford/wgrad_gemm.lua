@@ -68,7 +68,7 @@ local MULTISTAGE_TILE = cuda [[
     auto row_of = [&](u32 row) { return work.row + warp.row + row; };
     ${mma}<warp_m, warp_n, TileA, TileB> acc(warp.row, warp.column);
     if (resumes) acc.seed(row_of, work.column + warp.column, [&](i64 row, u32 column, auto& values) {
-        if (row < height) load_vector<${parts.width}>(${part_row}, column, width, values);
+        load_vector<${parts.width}>(${seed_row}, column, width, values);
     });
 
     // Main loop.
@@ -176,7 +176,7 @@ local function multistage(scope, r, spec, holes)
         holes[name .. "_piece"] = view.align
     end
     holes.epilogue = epilogue_of(scope, { output = holes.parts }).code
-    holes.part_row = matrix.row(holes.parts, "work.plane", "row")
+    holes.seed_row = matrix.row(holes.parts, "work.plane", "min(row, i64(height) - 1)")
     holes.each_matrix = EACH_MATRIX { matrices = holes.matrices, body = MULTISTAGE_TILE(holes) }
     return MULTISTAGE(holes)
 end

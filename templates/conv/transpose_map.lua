@@ -24,20 +24,10 @@ op.space = { version = 1, knobs = { { "block", { 256, 512 }, doc = "threads" } }
 
 -- Unsigned, -1 is the greatest number. So where two rows claim an entry, the lower wins in any order.
 local SCATTER = cuda [[
-    // A thread has all its loads in flight at once, and then all its atomics.
-    constexpr u32 each = ${each};
-    auto entry = [](u32 i) { return (u64(blockIdx.x) * each + i) * blockDim.x + threadIdx.x; };
-    u32 n[each], claimed[each];
-    #pragma unroll
-    for (u32 i = 0; i < each; i++) n[i] = entry(i) < M * V ? neighbor[entry(i)] : ~0u;
-    #pragma unroll
-    for (u32 i = 0; i < each; i++)
-        claimed[i] = n[i] < N ? atomic_min((u32*)transposed + u64(n[i]) * V + entry(i) % V, u32(entry(i) / V)) : ~0u;
-    #pragma unroll
-    for (u32 i = 0; i < each; i++) {
-        if (n[i] + 1 > N) report(bad_index);
-        if (claimed[i] != ~0u) report(shared_input);
-    }
+    const i64 entry = i64(blockIdx.x) * blockDim.x + threadIdx.x;
+    const u32 n = entry < M * V ? neighbor[entry] : ~0u;
+    if (n + 1 > N) report(bad_index);
+    if (n < N && atomic_min((u32*)transposed + u64(n) * V + entry % V, u32(entry / V)) != ~0u) report(shared_input);
 ]]
 
 local SPREAD = cuda [[
@@ -48,15 +38,12 @@ local SPREAD = cuda [[
     }
 ]]
 
-local ENTRIES_OF_A_THREAD = 4
-
 function op.plan(plan, p, c)
     plan:fill("transposed", 0xff)
     plan:fault("bad_index", { tensor = "neighbor", complaint = "has an entry that is neither -1 nor less than N" })
     plan:fault("shared_input", { tensor = "neighbor", complaint = "has one input twice under a tap, so no transpose" })
-    local blocks = expr.ceil_div(p.M * p.V, c.block * ENTRIES_OF_A_THREAD)
-    local body = SCATTER { each = ENTRIES_OF_A_THREAD }
-    plan:kernel { name = "conv_transpose_map", grid = blocks, block = c.block, body = body }
+    local blocks = expr.ceil_div(p.M * p.V, c.block)
+    plan:kernel { name = "conv_transpose_map", grid = blocks, block = c.block, body = SCATTER }
     if not p.has.repeats then return end
     local grid, block = merge.launch_shape(p, p.N * p.V)
     plan:kernel { name = "conv_spread_repeats", grid = grid, block = block, body = SPREAD }

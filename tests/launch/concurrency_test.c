@@ -18,7 +18,9 @@ enum { THREADS = 8, PROCESSES = 32 };
 static const char PROBLEM[] = "test.valley", BEST[] = "a=2,b=2,c=2,d=2";
 static struct mock *mock;
 
-static kiln_context *patient(void) { return open_context((kiln_options){.tune_seconds = 600}); }
+static kiln_context *patient(void) {
+    return open_context((kiln_options){.mode = KILN_MODE_TUNE, .tune_seconds = 600});
+}
 
 static void make_args(kiln_context *kiln, int count, kiln_arg args[2]) {
     args[0] = (kiln_arg){"x", upload(kiln, SHAPE(KILN_F32, count), NULL)};
@@ -116,7 +118,8 @@ static void a_lease_ends_with_its_holder(void **state) {
     kiln_tunedb_release(lease);
 
     /* A live holder is waited for only so long. */
-    kiln_context *hasty = open_context((kiln_options){.tune_seconds = 0.01});
+    kiln_context *hasty =
+        open_context((kiln_options){.mode = KILN_MODE_TUNE, .tune_seconds = 0.01});
     assert_int_equal(kiln_plan_origin(make_plan(hasty, PROBLEM, NULL, 0)), KILN_ORIGIN_TUNED);
 
     kill(child, SIGKILL);
@@ -157,9 +160,12 @@ static void *work(void *argument) {
 
 static void eight_threads_share_a_context(void **state) {
     kiln_context *source = patient();
-    for (kiln_mode mode = KILN_MODE_NEAREST; mode >= KILN_MODE_TUNE; mode--) {
-        kiln_context *kiln =
-            open_context((kiln_options){.mode = mode, .validate = 1, .tune_seconds = 600});
+    static const kiln_mode modes[] = {KILN_MODE_NEAREST, KILN_MODE_BACKGROUND, KILN_MODE_TUNE};
+    for (size_t m = 0; m < KILN_COUNT(modes); m++) {
+        kiln_mode mode = modes[m];
+        const char *database = mode == KILN_MODE_BACKGROUND ? "" : NULL;
+        kiln_context *kiln = open_context(
+            (kiln_options){.database = database, .mode = mode, .validate = 1, .tune_seconds = 600});
         struct worker workers[THREADS];
         for (int i = 0; i < THREADS; i++) {
             workers[i] = (struct worker){
@@ -171,7 +177,7 @@ static void eight_threads_share_a_context(void **state) {
         for (int i = 0; i < THREADS; i++) pthread_join(workers[i].thread, NULL);
         for (int i = 0; i < THREADS; i++) {
             assert_int_equal(workers[i].status, KILN_OK);
-            assert_int_equal(workers[i].best, mode == KILN_MODE_TUNE);
+            assert_int_equal(workers[i].best, mode != KILN_MODE_NEAREST);
         }
     }
     assert_int_equal(query("kiln.db", "SELECT count(*) FROM winners"), 4);
@@ -189,7 +195,8 @@ static void *tune_elsewhere(void *kiln) {
 }
 
 static void a_miss_and_another_threads_search_leave_a_capture_valid(void **state) {
-    kiln_context *kiln = open_context((kiln_options){.validate = 1, .tune_seconds = 600});
+    kiln_context *kiln =
+        open_context((kiln_options){.mode = KILN_MODE_TUNE, .validate = 1, .tune_seconds = 600});
     kiln_arg args[2];
     pthread_t thread = 0;
     void *tuned = NULL;

@@ -87,14 +87,14 @@ local ACCUMULATOR = cuda [[
         return wide;
     }
 
-    // Loads those of `values` that fall within a row of `columns`, `width` at a time.
+    // Loads `values` from a row of `columns`, `width` at a time. Those past its end repeat its last: a branch would
+    // have each load wait for the one before.
     template <u32 width, class Element, u32 count>
     __device__ __forceinline__ void load_vector(const Element* row, u32 column, u32 columns, f32 (&values)[count]) {
         constexpr u32 step = width < count ? width : count;
         #pragma unroll
         for (u32 i = 0; i < count; i += step) {
-            if (column + i >= columns) continue;
-            const auto loaded = load<Vector<Element, step>>(row + column + i);
+            const auto loaded = load<Vector<Element, step>>(row + min(column + i, columns - step));
             #pragma unroll
             for (u32 j = 0; j < step; j++) values[i + j] = f32(loaded[j]);
         }

@@ -305,11 +305,16 @@ local function producer(s, code, each_tile)
     return { transposers or {}, elect or {}, loop, "pipeline.producer_tail();" }
 end
 
-local function consumer(s, code, each_tile)
-    local from_registers, turns = wgmma.from_registers(s), s.ping_pong and PING_PONG or {}
+---Whether a wgmma stays in flight. That holds a stage back from the producers, who cannot always spare it.
+local function overlaps(s)
+    if wgmma.from_registers(s) then return false end
+    if s.copy_warps then return s.stages >= 4 and s.tile_n >= 256 end
+    local cooperative = s.warpgroups > 1 and not s.ping_pong -- and so they fill each other's gaps
+    return s.stages > (cooperative and 4 or 2)
+end
 
-    -- A wgmma in flight holds a stage back from the producers. Those that gather can spare it only to the widest tiles.
-    local overlapped = not from_registers and s.stages > 2 and not (s.copy_warps and (s.stages < 4 or s.tile_n < 256))
+local function consumer(s, code, each_tile)
+    local from_registers, overlapped, turns = wgmma.from_registers(s), overlaps(s), s.ping_pong and PING_PONG or {}
     local multiply = { s.copy_warps and not from_registers and "fence_async();" or {}, wgmma.issue(s) }
     if not from_registers and not overlapped then
         multiply = { "pin_each(acc);", multiply, "wgmma_wait<0>();", "pin_each(acc);" }

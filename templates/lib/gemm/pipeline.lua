@@ -25,12 +25,11 @@ local PIPELINE = cuda [[
         Barrier *full, *empty;
         u32 stage = 0, phase = 0, oldest = 0;
 
-        // It takes 2 * stages barriers.
+        // It takes 2 * stages barriers. A warp initialises only one at a time, so the warps divide them.
         __device__ __forceinline__ Pipeline(Barrier* barriers, u32 releasing_warps)
             : full(barriers), empty(barriers + stages) {
-            if (threadIdx.x >= stages) return;
-            full[threadIdx.x].init(Arrival::count);
-            empty[threadIdx.x].init(cluster * releasing_warps);
+            const u32 n = threadIdx.x % 32 * (blockDim.x / 32) + threadIdx.x / 32;
+            if (n < 2 * stages) barriers[n].init(n < stages ? Arrival::count : cluster * releasing_warps);
         }
 
         // Acquires the next stage, has load(offset, full) start this thread's copies into it, and commits them.

@@ -9,8 +9,9 @@ local SCHEDULER = cuda [[
     };
 
     // Clusters go down a band of so many rows of tiles, and then across, so that those that run together meet in L2.
-    // A band of 1 is row-major order. Splits come next, and then planes.
-    template <u32 tile_m, u32 tile_n, u32 columns, u32 cluster_m, u32 cluster_n, u32 band> struct TileScheduler {
+    // A band of 1 is row-major order. With `sideways`, bands are of columns. Splits come next, and then planes.
+    template <u32 tile_m, u32 tile_n, u32 columns, u32 cluster_m, u32 cluster_n, u32 band, bool sideways>
+    struct TileScheduler {
         static constexpr u32 across = ceil_div(columns, cluster_n * tile_n);
         u32 down, splits;
 
@@ -20,10 +21,12 @@ local SCHEDULER = cuda [[
         __device__ __forceinline__ WorkTile operator[](u32 block) const {
             const u32 number = block / (cluster_m * cluster_n), rank = block % (cluster_m * cluster_n);
             const u32 tile = number % (down * across), rest = number / (down * across);
-            const u32 top = tile / (band * across) * band, within = tile - top * across;
-            const u32 height = band == 1 || top + band <= down ? band : down - top;
-            const u32 m = (top + within % height) * cluster_m + rank % cluster_m;
-            const u32 n = within / height * cluster_n + rank / cluster_m;
+            const u32 banded = sideways ? across : down, length = sideways ? down : across;
+            const u32 first = tile / (band * length) * band, within = tile - first * length;
+            const u32 breadth = band == 1 || first + band <= banded ? band : banded - first;
+            const u32 fast = first + within % breadth, slow = within / breadth;
+            const u32 m = (sideways ? slow : fast) * cluster_m + rank % cluster_m;
+            const u32 n = (sideways ? fast : slow) * cluster_n + rank / cluster_m;
             return {rest / splits, rest % splits, m * tile_m, n * tile_n};
         }
 
@@ -33,7 +36,8 @@ local SCHEDULER = cuda [[
 ]]
 
 local DECLARATION = cuda [[
-    const TileScheduler<${t.tile_m}, ${t.tile_n}, ${columns}, ${m}, ${n}, ${band}> scheduler(${rows}, ${splits});
+    const TileScheduler<${t.tile_m}, ${t.tile_n}, ${columns}, ${m}, ${n}, ${band}, ${sideways}>
+        scheduler(${rows}, ${splits});
 ]]
 
 ---@class Tiles
@@ -41,7 +45,7 @@ local DECLARATION = cuda [[
 ---@field tile_n integer
 ---@field cluster_m integer? blocks of a cluster, one above the other
 ---@field cluster_n integer? and side by side
----@field band_rows integer? of the output, that a band spans
+---@field band_rows integer? of the output, that a band spans; or columns, if clusters are wider than tall
 
 local scheduler = {}
 
@@ -55,9 +59,12 @@ local scheduler = {}
 function scheduler.declare(plan, t, rows, columns, splits)
     local m, n = t.cluster_m or 1, t.cluster_n or 1
     plan:include(SCHEDULER)
+
+    -- On an H100, L2 serves up to a tenth more if consecutive clusters share the operand that they multicast.
+    local sideways = t.band_rows ~= nil and n > m
     return DECLARATION {
         t = t, rows = rows, columns = columns, splits = splits or 1, m = m, n = n,
-        band = expr.ceil_div(t.band_rows or 1, m * t.tile_m),
+        band = expr.ceil_div(t.band_rows or 1, sideways and n * t.tile_n or m * t.tile_m), sideways = sideways,
     }
 end
 
