@@ -14,11 +14,13 @@
 
 #include <math.h>
 #include <stdlib.h>
+#include <string.h>
 #include <unistd.h>
 
 enum {
     MOST_OPEN_JOBS = 8,  /* enough to keep the cores busy */
     PAUSE_PER_SLICE = 7, /* so slices take at most an eighth of the time */
+    NEAR_BUCKETS = 1,
     POLL_MICROSECONDS = 10000,
     MISSES_PER_WRITE = 128
 };
@@ -30,6 +32,7 @@ static const double GRACE_SECONDS = 0.5;
 struct backlog_entry {
     const struct solution *solution; /* the first; later ones follow from it */
     struct job job;
+    double leader_distance; /* in buckets, to the key whose winner it has taken over, or 0 */
     struct backlog_entry *next;
 };
 
@@ -65,7 +68,7 @@ static kiln_status take_in(const struct device_scope *scope) {
                           .origin = solution->awaited_origin,
                           .searches = solution->searches,
                           .lease = -1};
-        *entry = (struct backlog_entry){solution, job, *end};
+        *entry = (struct backlog_entry){solution, job, .next = *end};
         *end = entry;
         solution->taken_in = true;
     }
@@ -76,11 +79,11 @@ static kiln_status take_in(const struct device_scope *scope) {
 static struct backlog_entry **next_to_go(struct device *device, const struct solution *only) {
     int open = 0;
     for (const struct backlog_entry *entry = device->backlog; entry; entry = entry->next)
-        open += entry->job.open;
+        open += entry->job.begun;
     for (struct backlog_entry **link = &device->backlog; *link; link = &(*link)->next) {
         const struct job *job = &(*link)->job;
         bool wanted =
-            only ? (*link)->solution == only : job->open || job->awaited || open < MOST_OPEN_JOBS;
+            only ? (*link)->solution == only : job->begun || job->awaited || open < MOST_OPEN_JOBS;
         if (wanted && kiln_job_ready(job)) return link;
     }
     return NULL;
@@ -93,13 +96,28 @@ static void drop(struct backlog_entry **link) {
     free(entry);
 }
 
+/* Until their turn comes, the buckets nearby do better with a new winner than with their guess. */
+static void lead(struct device *device, const struct solution *leader) {
+    for (struct backlog_entry *entry = device->backlog; entry; entry = entry->next) {
+        const struct solution *other = entry->solution;
+        double distance = fabs(other->scale - leader->scale);
+        if (!other->missed || entry->job.begun || entry->job.best.config || entry->job.awaited ||
+            distance > NEAR_BUCKETS ||
+            (entry->leader_distance > 0 && entry->leader_distance <= distance) ||
+            strcmp(other->family, leader->family) != 0)
+            continue;
+        if (kiln_solution_follow(other, kiln_solution_latest(leader)) == KILN_OK)
+            entry->leader_distance = distance;
+    }
+}
+
 /* A job that fails for want of memory stays. After any other failure, its key keeps what it has. */
 static kiln_status advance(const struct device_scope *scope, struct backlog_entry **link,
                            const struct call *call) {
     struct job *job = &(*link)->job;
     struct device_scope supplied = *scope;
     bool own = call && call->solution == (*link)->solution;
-    supplied.prebuilt = job->prebuild.binaries;
+    supplied.prebuilt = job->prebuild.programs;
     kiln_status status =
         kiln_job_advance(&supplied, job, own ? call->binding : NULL, own ? call->frame : NULL);
     if (!status && job->best.config && !scope->context->options.deterministic)
@@ -108,6 +126,8 @@ static kiln_status advance(const struct device_scope *scope, struct backlog_entr
     const struct solution *serving = kiln_solution_latest((*link)->solution);
     const char *objection = kiln_job_objection(job, serving->config);
     if (objection) kiln_solution_condemn(serving, objection);
+    if (!status && job->done && job->best.config && !scope->context->options.deterministic)
+        lead(scope->device, (*link)->solution);
     if (status && status != KILN_ERROR_MEMORY)
         kiln_log(scope->context, KILN_LOG_WARNING, "%s was not tuned: %s", (*link)->solution->key,
                  kiln_last_error());

@@ -46,7 +46,7 @@ static struct foreseen *find(const struct device *device, const char *family) {
 }
 
 static void discard(struct foreseen *entry) {
-    kiln_arena_free(&entry->prebuild.arena);
+    kiln_prebuild_free(&entry->prebuild);
     kiln_arena_free(&entry->solution.arena);
     free(entry);
 }
@@ -96,10 +96,10 @@ static void claim(const struct device_scope *scope, struct foreseen *entry) {
     struct solution *solution = &entry->solution;
     struct device_scope supplied = *scope;
     if (!kiln_prebuild_claim(scope->context->forerunner, &entry->prebuild)) solution->config = NULL;
-    supplied.prebuilt = entry->prebuild.binaries;
+    supplied.prebuilt = entry->prebuild.programs;
     if (solution->config && kiln_load(&supplied, &solution->program, /*may_compile=*/false))
         solution->config = NULL;
-    kiln_arena_free(&entry->prebuild.arena);
+    kiln_prebuild_free(&entry->prebuild);
     entry->claimed = true;
 }
 

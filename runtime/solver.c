@@ -311,6 +311,11 @@ kiln_status kiln_solve(const struct device_scope *scope, const struct binding *b
     return status;
 }
 
+static void succeed(const struct solution *solution, struct solution *successor) {
+    successor->next = solution->successor;
+    ((struct solution *)solution)->successor = successor;
+}
+
 kiln_status kiln_solution_improve(const struct device_scope *scope, const struct binding *binding,
                                   const struct solution *solution, const struct winner *winner,
                                   kiln_origin origin) {
@@ -330,8 +335,18 @@ kiln_status kiln_solution_improve(const struct device_scope *scope, const struct
         return status;
     }
     *made = lookup.draft;
-    made->next = solution->successor;
-    ((struct solution *)solution)->successor = made;
+    succeed(solution, made);
+    return KILN_OK;
+}
+
+kiln_status kiln_solution_follow(const struct solution *solution, const struct solution *leader) {
+    struct lookup lookup = {.stand_in = leader,
+                            .draft = {.key = solution->key, .pins = solution->pins}};
+    struct solution *made = kiln_arena_alloc(&lookup.draft.arena, 1, sizeof *made);
+    if (!made) return KILN_NO_MEMORY();
+    KILN_TRY(adopt_stand_in(&lookup));
+    *made = lookup.draft;
+    succeed(solution, made);
     return KILN_OK;
 }
 

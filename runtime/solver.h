@@ -52,6 +52,9 @@ kiln_status kiln_solution_improve(const struct device_scope *scope, const struct
                                   const struct solution *solution, const struct winner *winner,
                                   kiln_origin origin);
 
+/* The same for the solution of another bucket. */
+kiln_status kiln_solution_follow(const struct solution *solution, const struct solution *leader);
+
 /* A solution whose results have proved wrong serves no further call. With the tuning lock. */
 void kiln_solution_condemn(const struct solution *solution, const char *objection);
 

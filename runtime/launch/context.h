@@ -49,8 +49,7 @@ struct device_scope {
     kiln_stream stream;
     bool switched;
     int capture_mode;
-    const struct prebuilt
-        *prebuilt; /* binaries that are at hand within it, beside the stored ones */
+    const struct prebuilt *prebuilt; /* what is at hand within it */
 };
 
 /* Finds the device that serves `stream` on this thread, and makes it current. */

@@ -12,6 +12,23 @@ const struct prebuilt *kiln_prebuilt_find(const struct prebuilt *list, const str
     return list;
 }
 
+kiln_status kiln_program_in(const struct device_scope *scope, const struct binding *binding,
+                            enum program_kind kind, const char *config, struct arena *arena,
+                            struct program *program) {
+    for (const struct prebuilt *made = scope->prebuilt; made; made = made->next) {
+        if (!made->family || made->kind != kind || strcmp(made->family, binding->family) != 0 ||
+            (kind == PROGRAM_PLAN && strcmp(made->config, config) != 0))
+            continue;
+        *program = made->program; /* with steps of its own, since loading writes to them */
+        if (!program->step_count) return KILN_OK;
+        program->steps = (struct step *)kiln_arena_copy(
+            arena, program->steps, (size_t)program->step_count * sizeof *program->steps);
+        return program->steps ? KILN_OK : KILN_NO_MEMORY();
+    }
+    return kiln_generate_program(scope->context->generator, binding, kind, config,
+                                 &scope->device->target, arena, program);
+}
+
 kiln_status kiln_binary_of(const struct build *build, const char *key, struct arena *arena,
                            struct binary *binary) {
     *binary = (struct binary){
@@ -106,8 +123,7 @@ kiln_status kiln_unit_kernels(const struct unit *unit, const struct device_scope
 kiln_status kiln_prepare(const struct device_scope *scope, const struct binding *binding,
                          enum program_kind kind, const char *config, struct arena *arena,
                          struct program *program) {
-    KILN_TRY(kiln_generate_program(scope->context->generator, binding, kind, config,
-                                   &scope->device->target, arena, program));
+    KILN_TRY(kiln_program_in(scope, binding, kind, config, arena, program));
     return kiln_load(scope, program, /*may_compile=*/true);
 }
 

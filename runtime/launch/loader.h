@@ -17,13 +17,23 @@ kiln_status kiln_load(const struct device_scope *scope, struct program *program,
 
 /* ---- The same in steps, for a batch ---------------------------------------------------------- */
 
-/* A binary that was compiled ahead for a scope. It has no bytes if that failed, or if it was
- * stored. */
+/* A program that was made ahead for a scope. Of those with one source, only the first has the key
+ * and the binary. That has no bytes if the compile failed, or if it was stored. */
 struct prebuilt {
+    const char *family, *config; /* the former is NULL if the program is not kept */
+    enum program_kind kind;
+    struct program program;
     struct digest key;
     struct binary binary;
+    struct arena arena;
     struct prebuilt *next;
 };
+
+/* kiln_generate_program, unless the scope has done it. Then the result lasts only as long as that.
+ */
+kiln_status kiln_program_in(const struct device_scope *scope, const struct binding *binding,
+                            enum program_kind kind, const char *config, struct arena *arena,
+                            struct program *program);
 
 const struct prebuilt *kiln_prebuilt_find(const struct prebuilt *list, const struct digest *key);
 

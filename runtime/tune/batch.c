@@ -64,16 +64,14 @@ static struct entry *find_entry(const struct batch *batch, const char *config) {
 
 /* Finds a config's entry, or generates it. NULL if memory runs out. */
 static struct entry *reach(struct batch *batch, const char *config) {
-    struct device *device = batch->scope->device;
     struct entry *entry = find_entry(batch, config);
     if (entry) return entry;
     entry = kiln_arena_alloc(&batch->arena, 1, sizeof *entry);
     if (!entry) return NULL;
     *entry = (struct entry){.config = config, .next = batch->entries};
     batch->entries = entry;
-    entry->status =
-        kiln_generate_program(batch->scope->context->generator, batch->binding, PROGRAM_PLAN,
-                              config, &device->target, &batch->arena, &entry->program);
+    entry->status = kiln_program_in(batch->scope, batch->binding, PROGRAM_PLAN, config,
+                                    &batch->arena, &entry->program);
     if (!entry->status) entry->status = find_task(batch, entry);
     if (entry->status) entry->message = kiln_arena_text(&batch->arena, kiln_last_error());
     return entry;

@@ -79,19 +79,34 @@ static bool take_lease(const struct device_scope *scope, struct job *job) {
            kiln_now() > job->first_asked + KILN_LEASE_PATIENCE * context->options.tune_seconds;
 }
 
+/* On a thread of the prebuilder's, since a large space takes a tenth of a second. */
+static kiln_status rank(void *user, struct generator *generator, struct store *store,
+                        struct program *none) {
+    struct job *job = user;
+    struct configs ranked;
+    KILN_TRY(kiln_generate_configs(generator, &job->binding, job->prebuild.target, &job->arena,
+                                   &ranked));
+    job->ranked = ranked;
+    return KILN_OK;
+}
+
 static kiln_status open_job(const struct device_scope *scope, struct job *job) {
     kiln_context *context = scope->context;
     struct trials stored = {0};
     struct candidates candidates;
     KILN_TRY(bind_job(scope, job));
     bool leased = take_lease(scope, job);
-    if (is_done_elsewhere(scope, job, leased ? &stored : NULL)) return KILN_OK;
+    if (is_done_elsewhere(scope, job, job->begun ? &stored : NULL)) return KILN_OK;
     job->not_before = leased ? 0 : kiln_now() + RETRY_SECONDS;
     if (!leased) return KILN_OK;
 
+    if (!job->begun) {
+        job->begun = true;
+        return kiln_prebuild_chosen(context->prebuilder, &job->prebuild, rank, job);
+    }
+    if (!job->ranked.count) KILN_TRY(rank(job, context->generator, NULL, NULL));
+
     /* Go on from the verdicts of a search that was cut short. */
-    KILN_TRY(kiln_generate_configs(context->generator, &job->binding, &scope->device->target,
-                                   &job->arena, &job->ranked));
     job->verdicts = (struct trials){stored.items, 0};
     for (int i = 0; i < stored.count; i++)
         if (!stored.items[i].rejection &&
@@ -182,6 +197,6 @@ kiln_status kiln_job_advance(const struct device_scope *scope, struct job *job,
 
 void kiln_job_close(struct job *job) {
     kiln_tunedb_release(job->lease);
-    kiln_arena_free(&job->prebuild.arena);
+    kiln_prebuild_free(&job->prebuild);
     kiln_arena_free(&job->arena);
 }

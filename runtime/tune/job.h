@@ -13,8 +13,8 @@ struct job {
     bool searches;       /* after that */
     int lease;           /* -1 */
 
-    bool open, done;
-    struct winner best; /* with no config until there is one */
+    bool begun, open, done; /* it is being ranked; its first candidates are ordered */
+    struct winner best;     /* with no config until there is one */
 
     struct binding binding, ragged;
     struct configs ranked;
@@ -38,7 +38,7 @@ bool kiln_job_patient(const struct job *job);
 
 /* Takes one step. Once the job is open, that is a slice of its search: on a call's inputs, or with
  * no frame on the op's sample. The caller holds the context's tuning lock, and its scope has the
- * job's binaries. After KILN_ERROR_MEMORY it can go on later. */
+ * job's programs. After KILN_ERROR_MEMORY it can go on later. */
 kiln_status kiln_job_advance(const struct device_scope *scope, struct job *job,
                              const struct binding *binding, const struct frame *given);
 

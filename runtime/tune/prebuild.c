@@ -19,10 +19,9 @@ enum {
 struct item {
     struct prebuild *prebuild;
     const struct binding *binding;
-    enum program_kind kind;
-    const char *config;
-    kiln_chooser choose; /* in place of those three */
+    kiln_chooser choose; /* in its place */
     void *user;
+    struct prebuilt entry;
     struct item *next;
 };
 
@@ -108,64 +107,64 @@ static void write_binaries(struct worker *worker) {
     kiln_arena_free(&worker->arena);
 }
 
-/* Configs often share a source. The first to name it gets an entry to fill, and the others NULL. */
-static struct prebuilt *claim(struct prebuild *prebuild, struct digest key) {
+/* Configs often share a source. The first to name it is to compile it. */
+static bool enlist(struct prebuild *prebuild, struct prebuilt *entry, bool launches) {
+    struct digest key =
+        launches ? kiln_binary_key(entry->program.source, prebuild->target) : entry->key;
     pthread_mutex_lock(&lock);
-    bool first = !kiln_prebuilt_find(prebuild->binaries, &key);
-    struct prebuilt *entry = first ? kiln_arena_alloc(&prebuild->arena, 1, sizeof *entry) : NULL;
-    if (entry) {
-        *entry = (struct prebuilt){.key = key, .next = prebuild->binaries};
-        prebuild->binaries = entry;
-    }
+    bool first = launches && !kiln_prebuilt_find(prebuild->programs, &key);
+    if (first) entry->key = key;
+    entry->next = prebuild->programs;
+    prebuild->programs = entry;
     pthread_mutex_unlock(&lock);
-    return entry;
+    return first;
 }
 
-static kiln_status compile(struct worker *worker, struct prebuild *prebuild, struct prebuilt *entry,
-                           struct build *build) {
+static kiln_status compile(struct worker *worker, struct prebuilt *entry, struct build *build) {
     worker->prebuilder->context->compiled++;
     KILN_TRY(kiln_build_binary(build));
     const char *key = kiln_arena_text(&worker->arena, entry->key.hex);
     if (key &&
         kiln_binary_of(build, key, &worker->arena, &worker->unwritten[worker->count]) == KILN_OK)
         worker->count++;
-    pthread_mutex_lock(&lock);
-    kiln_status status = kiln_binary_of(build, entry->key.hex, &prebuild->arena, &entry->binary);
-    pthread_mutex_unlock(&lock);
-    return status;
+    return kiln_binary_of(build, entry->key.hex, &entry->arena, &entry->binary);
 }
 
-static kiln_status build_item(struct worker *worker, const struct item *item, struct build *build) {
+static kiln_status generate(struct worker *worker, struct item *item) {
     struct prebuilder *prebuilder = worker->prebuilder;
-    struct program program;
-    struct binary stored;
+    struct prebuilt *entry = &item->entry;
     if (!worker->generator)
         KILN_TRY(kiln_generator_open(prebuilder->context->options.op_path, &worker->generator));
-    KILN_TRY(item->choose
-                 ? item->choose(item->user, worker->generator, prebuilder->silent.store, &program)
-                 : kiln_generate_program(worker->generator, item->binding, item->kind, item->config,
-                                         build->target, &build->arena, &program));
-    if (!kiln_program_launches(&program)) return KILN_OK;
-    build->source = program.source;
-    struct prebuilt *entry = claim(item->prebuild, kiln_binary_key(program.source, build->target));
-    if (!entry ||
-        kiln_store_binary(prebuilder->silent.store, entry->key.hex, &build->arena, &stored))
-        return KILN_OK;
-    return compile(worker, item->prebuild, entry, build);
+    if (item->choose)
+        return item->choose(item->user, worker->generator, prebuilder->silent.store,
+                            &entry->program);
+    KILN_TRY(kiln_generate_program(worker->generator, item->binding, entry->kind, entry->config,
+                                   item->prebuild->target, &entry->arena, &entry->program));
+    entry->family = item->binding->family;
+    return KILN_OK;
+}
+
+static void build_item(struct worker *worker, struct item *item) {
+    struct prebuilt *entry = &item->entry;
+    bool launches = generate(worker, item) == KILN_OK && kiln_program_launches(&entry->program);
+    struct build build = {.source = entry->program.source, .target = item->prebuild->target};
+    struct binary stored;
+    if (enlist(item->prebuild, entry, launches) &&
+        !kiln_store_binary(worker->prebuilder->silent.store, entry->key.hex, &build.arena, &stored))
+        (void)compile(worker, entry, &build);
+    kiln_arena_free(&build.arena);
 }
 
 /* With the lock held, which it lets go of meanwhile. */
 static void take_item(struct worker *worker) {
     struct prebuilder *prebuilder = worker->prebuilder;
-    struct item item = *prebuilder->queue;
-    prebuilder->queue = item.next;
-    if (!item.next) prebuilder->tail = &prebuilder->queue;
+    struct item *item = prebuilder->queue;
+    prebuilder->queue = item->next;
+    if (!item->next) prebuilder->tail = &prebuilder->queue;
     pthread_mutex_unlock(&lock);
-    struct build build = {.target = item.prebuild->target};
-    (void)build_item(worker, &item, &build);
-    kiln_arena_free(&build.arena);
+    build_item(worker, item);
     pthread_mutex_lock(&lock);
-    item.prebuild->unbuilt--;
+    item->prebuild->unbuilt--;
     pthread_cond_broadcast(&progress);
     watch_exits();
 }
@@ -293,7 +292,8 @@ static kiln_status enqueue(struct prebuilder *prebuilder, struct item wanted) {
 kiln_status kiln_prebuild(struct prebuilder *prebuilder, struct prebuild *prebuild,
                           const struct binding *binding, enum program_kind kind,
                           const char *config) {
-    return enqueue(prebuilder, (struct item){prebuild, binding, kind, .config = config});
+    return enqueue(prebuilder,
+                   (struct item){prebuild, binding, .entry = {.kind = kind, .config = config}});
 }
 
 kiln_status kiln_prebuild_chosen(struct prebuilder *prebuilder, struct prebuild *prebuild,
@@ -317,4 +317,11 @@ bool kiln_prebuild_claim(struct prebuilder *prebuilder, struct prebuild *prebuil
     bool built = !called_off && !prebuild->unbuilt;
     pthread_mutex_unlock(&lock);
     return built;
+}
+
+void kiln_prebuild_free(struct prebuild *prebuild) {
+    for (struct prebuilt *entry = prebuild->programs; entry; entry = entry->next)
+        kiln_arena_free(&entry->arena);
+    prebuild->programs = NULL;
+    kiln_arena_free(&prebuild->arena);
 }

@@ -13,7 +13,7 @@
 struct prebuild {
     const struct target *target;
     atomic_int unbuilt;
-    struct prebuilt *binaries; /* for the owner to read while none is unbuilt */
+    struct prebuilt *programs; /* for the owner to read while none is unbuilt */
     struct arena arena;
 };
 
@@ -41,7 +41,8 @@ kiln_status kiln_prebuild(struct prebuilder *prebuilder, struct prebuild *prebui
                           const struct binding *binding, enum program_kind kind,
                           const char *config);
 
-/* The same for a program that `choose` generates, on a thread whose generator and store it gets. */
+/* The same for a program that `choose` generates, or leaves empty, on a thread whose generator and
+ * store it gets. */
 typedef kiln_status (*kiln_chooser)(void *user, struct generator *generator, struct store *store,
                                     struct program *program);
 kiln_status kiln_prebuild_chosen(struct prebuilder *prebuilder, struct prebuild *prebuild,
@@ -50,5 +51,8 @@ kiln_status kiln_prebuild_chosen(struct prebuilder *prebuilder, struct prebuild 
 /* Calls off the programs that are not begun, and waits for the others. Says whether all were built.
  */
 bool kiln_prebuild_claim(struct prebuilder *prebuilder, struct prebuild *prebuild);
+
+/* None may still be compiling. */
+void kiln_prebuild_free(struct prebuild *prebuild);
 
 #endif

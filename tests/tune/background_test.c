@@ -142,6 +142,16 @@ static void a_new_bucket_compiles_nothing(void **state) {
     assert_int_equal(state_of(kiln, 0).left, 3);
 }
 
+static void a_new_winner_serves_the_buckets_beside_it(void **state) {
+    kiln_context *kiln = open_with((kiln_options){.database = ""});
+    assert_ok(run(kiln, 2000, NULL));
+    assert_ok(run(kiln, 10, NULL));
+    make_plan(kiln, PROBLEM, NULL, 0);
+    assert_string_equal(state_of(kiln, 0).config, BEST);
+    assert_string_equal(state_of(kiln, 1).config, DEFAULT);
+    assert_int_equal(state_of(kiln, 0).left, 2);
+}
+
 static void a_winner_without_its_binary_is_compiled_meanwhile(void **state) {
     kiln_context *tuner = open_with((kiln_options){.database = scratch_path("tuned.db")});
     make_plan(tuner, PROBLEM, NULL, 0);
@@ -330,6 +340,7 @@ int main(void) {
         TEST(it_ends_cleanly_at_any_moment),
         TEST(ranks_share_the_work_and_agree),
         TEST(it_is_the_default),
+        TEST(a_new_winner_serves_the_buckets_beside_it),
         TEST(a_new_bucket_compiles_nothing),
         TEST(a_winner_without_its_binary_is_compiled_meanwhile),
         TEST(what_is_foreseen_is_compiled_once),
