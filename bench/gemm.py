@@ -14,8 +14,6 @@ from results import record
 from roofline import floor
 from timing import cold_medians
 
-import kiln
-
 DTYPES = {"bf16": torch.bfloat16, "f16": torch.float16, "tf32": torch.float32}
 
 
@@ -65,16 +63,13 @@ CASES = {
 }
 
 
-def measure(name: str, offline: bool) -> float:
+def measure(name: str) -> float:
     """Prints a case's figures, and returns its speed as a share of cuBLAS's."""
     m, n, k, b_layout, unit, batch = CASES[name]
     problem = f"gemm b_layout={b_layout} tf32={unit == 'tf32'}"
     a = torch.randn(*batch, m, k, dtype=DTYPES[unit])
     b = torch.randn(*batch, *((n, k) if b_layout == "nk" else (k, n)), dtype=a.dtype)
     right = b.mT if b_layout == "nk" else b
-    if offline:
-        sizes = f"M={m} N={n} K={k}" + "".join(f" B={size}" for size in batch)
-        kiln.tune(f"{problem} {sizes} dtype={unit.replace('tf32', 'f32')}")
     plan = checked(problem, a.double() @ right.double(), a=a, b=b)
     times = cold_medians({"Kiln": plan, "cuBLAS": partial(torch.matmul, a, right, out=plan.tensors["output"])})
     flops, share = 2 * a.numel() * n, times["cuBLAS"] / times["Kiln"]
@@ -87,13 +82,12 @@ def measure(name: str, offline: bool) -> float:
 def main() -> None:
     parser = Parser(__doc__)
     parser.add_cases(CASES)
-    parser.add_argument("--offline", action="store_true", help="tune each case first, at the normal effort")
     options = parser.parse_args()
 
     torch.set_default_device("cuda")
     torch.set_float32_matmul_precision("high")
     start()
-    shares = [measure(name, options.offline) for name in options.cases]
+    shares = [measure(name) for name in options.cases]
     print(f"{statistics.geometric_mean(shares):.3f} times cuBLAS by geometric mean, and at worst {min(shares):.3f}")
 
 

@@ -25,6 +25,9 @@ enum {
     MISSES_PER_WRITE = 128
 };
 
+/* Each slice ends with finals, so it is longer where the program is waiting anyway. */
+static const double SLICE_SECONDS = 0.25, AWAITED_SLICE_SECONDS = 1;
+
 /* How long a slice that is due waits for a call with its own key. */
 static const double GRACE_SECONDS = 0.5;
 
@@ -113,13 +116,13 @@ static void lead(struct device *device, const struct solution *leader) {
 
 /* A job that fails for want of memory stays. After any other failure, its key keeps what it has. */
 static kiln_status advance(const struct device_scope *scope, struct backlog_entry **link,
-                           const struct call *call) {
+                           const struct call *call, double seconds) {
     struct job *job = &(*link)->job;
     struct device_scope supplied = *scope;
     bool own = call && call->solution == (*link)->solution;
     supplied.prebuilt = job->prebuild.programs;
-    kiln_status status =
-        kiln_job_advance(&supplied, job, own ? call->binding : NULL, own ? call->frame : NULL);
+    struct loan loan = {seconds, own ? call->binding : NULL, own ? call->frame : NULL};
+    kiln_status status = kiln_job_advance(&supplied, job, &loan);
     if (!status && job->best.config && !scope->context->options.deterministic)
         status = kiln_solution_improve(&supplied, &job->binding, (*link)->solution, &job->best,
                                        job->origin);
@@ -147,7 +150,7 @@ static kiln_status lend_a_slice(const struct device_scope *scope, const struct c
     if (link && (*link)->job.open && (*link)->solution != call->solution &&
         began < due + GRACE_SECONDS)
         return KILN_OK;
-    if (link) status = advance(scope, link, call);
+    if (link) status = advance(scope, link, call, SLICE_SECONDS);
     double pause = link ? PAUSE_PER_SLICE * (kiln_now() - began) : 1e-6 * POLL_MICROSECONDS;
     /* If a miss has set another time meanwhile, that stands. */
     atomic_compare_exchange_strong(&device->tuning_due, &due,
@@ -191,7 +194,7 @@ static kiln_status work_off(const struct device_scope *scope, const struct call 
             return KILN_FAIL(KILN_ERROR_UNAVAILABLE,
                              "tuning has stopped, since this process is ending or was forked");
         bool patient = link && kiln_job_patient(job);
-        kiln_status status = link ? advance(scope, link, call) : KILN_OK;
+        kiln_status status = link ? advance(scope, link, call, AWAITED_SLICE_SECONDS) : KILN_OK;
         if (status == KILN_ERROR_DEVICE || (status == KILN_ERROR_MEMORY && !patient)) return status;
         if (!link) usleep(POLL_MICROSECONDS);
     }

@@ -10,7 +10,7 @@
 
 enum { MOST_SETBACKS = 3, LEAST_CONFIGS_PER_SLICE = 4 };
 
-static const double SLICE_SECONDS = 0.25, RETRY_SECONDS = 0.25, LONGEST_RETRY_SECONDS = 30;
+static const double RETRY_SECONDS = 0.25, LONGEST_RETRY_SECONDS = 30;
 
 bool kiln_job_ready(const struct job *job) {
     return !job->prebuild.unbuilt && kiln_now() >= job->not_before;
@@ -146,8 +146,8 @@ static bool has_time(void *user, int tried, int queued) {
 }
 
 static kiln_status search_a_slice(const struct device_scope *scope, struct job *job,
-                                  const struct binding *binding, const struct frame *given) {
-    struct slice slice = {kiln_now() + SLICE_SECONDS, 0};
+                                  const struct loan *loan) {
+    struct slice slice = {kiln_now() + loan->seconds, 0};
     struct search_request request = {.effort = EFFORT_NORMAL,
                                      .seconds = INFINITY,
                                      .replace = true,
@@ -159,8 +159,8 @@ static kiln_status search_a_slice(const struct device_scope *scope, struct job *
                                      .built = &job->configs,
                                      .patient = kiln_job_patient(job)};
     struct tuning tuning;
-    kiln_status status = kiln_run_search(scope, given ? binding : &job->binding, given, &request,
-                                         &job->arena, &tuning);
+    kiln_status status = kiln_run_search(scope, loan->frame ? loan->binding : &job->binding,
+                                         loan->frame, &request, &job->arena, &tuning);
     if (tuning.disturbed) {
         kiln_job_set_back(job);
         return KILN_OK;
@@ -187,12 +187,11 @@ const char *kiln_job_objection(const struct job *job, const char *config) {
 }
 
 kiln_status kiln_job_advance(const struct device_scope *scope, struct job *job,
-                             const struct binding *binding, const struct frame *given) {
+                             const struct loan *loan) {
     if (job->done) return KILN_OK;
     if (job->awaited) return fetch_awaited(scope, job);
     if (!job->open) return open_job(scope, job);
-    return is_done_elsewhere(scope, job, NULL) ? KILN_OK
-                                               : search_a_slice(scope, job, binding, given);
+    return is_done_elsewhere(scope, job, NULL) ? KILN_OK : search_a_slice(scope, job, loan);
 }
 
 void kiln_job_close(struct job *job) {

@@ -36,11 +36,18 @@ void kiln_job_set_back(struct job *job);
 /* Whether it will still try again after a setback. */
 bool kiln_job_patient(const struct job *job);
 
+/* What a caller lends to a step. */
+struct loan {
+    double seconds;
+    const struct binding *binding; /* of the job's key */
+    const struct frame *frame;     /* or NULL */
+};
+
 /* Takes one step. Once the job is open, that is a slice of its search: on a call's inputs, or with
  * no frame on the op's sample. The caller holds the context's tuning lock, and its scope has the
  * job's programs. After KILN_ERROR_MEMORY it can go on later. */
 kiln_status kiln_job_advance(const struct device_scope *scope, struct job *job,
-                             const struct binding *binding, const struct frame *given);
+                             const struct loan *loan);
 
 /* How a config's results have proved wrong, or NULL. */
 const char *kiln_job_objection(const struct job *job, const char *config);

@@ -16,7 +16,10 @@
 
 enum { SAMPLES = 3, ROUNDS = 5, FINALISTS = 4 };
 
-static const double CLEAR_LOSS = 1.15, NEAR_TIE = 1.005, STEADY_SPREAD = 0.1;
+static const double CLEAR_LOSS = 1.15, NEAR_TIE = 1.005;
+
+/* Samples that scatter by more were disturbed. On an idle card, events alone scatter by 1 us. */
+static const double STEADY_SPREAD = 0.1, STEADY_MICROSECONDS = 2;
 
 struct search {
     const struct device_scope *scope;
@@ -224,8 +227,10 @@ static kiln_status run_finals(struct search *search) {
         struct summary summary = kiln_summarize(samples[i], ROUNDS * SAMPLES);
         finalists[i]->microseconds = summary.median;
         finalists[i]->spread = summary.spread;
-        search->disturbed |= search->request->patient && summary.spread > STEADY_SPREAD &&
-                             !search->scope->device->target.simulated;
+        search->disturbed |=
+            search->request->patient &&
+            (summary.spread - STEADY_SPREAD) * summary.median > STEADY_MICROSECONDS &&
+            !search->scope->device->target.simulated;
         announce(search, finalists[i]);
     }
     return KILN_OK;
