@@ -106,8 +106,7 @@ typedef struct kiln_options {
     const char *database; /* the user's file, in place of $KILN_DB; "" keeps nothing on disk */
     const char *shipped;  /* read-only databases, colon-separated, before $KILN_DB_PATH */
     const char *op_path;  /* folders of ops, colon-separated, before $KILN_OP_PATH */
-    double
-        tune_seconds; /* for a search that the caller waits for; docs/tuning.md has the default */
+    double tune_seconds; /* a miss's in the tune mode (0 is 2), and else a plan's (0 is no limit) */
     kiln_mode mode;
     int32_t validate;      /* check the data in tensors first; synchronises the stream */
     int32_t deterministic; /* rule out configs whose bits may vary from run to run */
