@@ -118,6 +118,7 @@ static void read_binding(lua_State *L, const struct question *question) {
     binding->scale = kiln_get_real(&reader, "scale");
     binding->sized = kiln_get_flag(&reader, "sized");
     binding->empty = kiln_get_flag(&reader, "empty");
+    binding->deterministic = kiln_get_flag(&reader, "deterministic");
     binding->cold = kiln_get_flag(&reader, "cold");
     binding->space_version = kiln_get_int(&reader, "space_version", 0, INT32_MAX);
     binding->variables = kiln_get_list(&reader, "variables", read_variable, sizeof(struct variable),

@@ -89,6 +89,7 @@ struct binding {
     double scale;        /* the mean log2 of the buckets: how far apart two keys of a family are */
     bool sized;          /* a dynamic dimension was given, and not left to its default */
     bool empty;          /* a dynamic dimension is 0 */
+    bool deterministic;  /* by the flag or by the problem */
     bool cold;           /* timed with a cold L2 */
     int space_version;
     struct slot *slots;

@@ -25,9 +25,6 @@ enum {
     MISSES_PER_WRITE = 128
 };
 
-/* Each slice ends with finals, so it is longer where the program is waiting anyway. */
-static const double SLICE_SECONDS = 0.25, AWAITED_SLICE_SECONDS = 1;
-
 /* How long a slice that is due waits for a call with its own key. */
 static const double GRACE_SECONDS = 0.5;
 
@@ -70,6 +67,7 @@ static kiln_status take_in(const struct device_scope *scope) {
                           .awaited = solution->awaited,
                           .origin = solution->awaited_origin,
                           .searches = solution->searches,
+                          .outdated = solution->outdated,
                           .lease = -1};
         *entry = (struct backlog_entry){solution, job, .next = *end};
         *end = entry;
@@ -100,8 +98,8 @@ static void drop(struct backlog_entry **link) {
 }
 
 /* Until their turn comes, the buckets nearby do better with a new winner than with their guess. */
-static void lead(struct device *device, const struct solution *leader) {
-    for (struct backlog_entry *entry = device->backlog; entry; entry = entry->next) {
+static void lead(const struct device_scope *scope, const struct solution *leader) {
+    for (struct backlog_entry *entry = scope->device->backlog; entry; entry = entry->next) {
         const struct solution *other = entry->solution;
         double distance = fabs(other->scale - leader->scale);
         if (!other->missed || entry->job.begun || entry->job.best.config || entry->job.awaited ||
@@ -109,28 +107,44 @@ static void lead(struct device *device, const struct solution *leader) {
             (entry->leader_distance > 0 && entry->leader_distance <= distance) ||
             strcmp(other->family, leader->family) != 0)
             continue;
-        if (kiln_solution_follow(other, kiln_solution_latest(leader)) == KILN_OK)
+        if (kiln_solution_follow(scope->context, other, kiln_solution_latest(leader)) == KILN_OK)
             entry->leader_distance = distance;
     }
 }
 
+/* An empty call has the key of the least bucket, but nothing to time. */
+static bool can_lend_inputs(const struct call *call) {
+    const struct binding *binding = call->binding;
+    bool empty = binding->empty;
+    for (int v = 0; call->frame && v < binding->variable_count; v++)
+        empty |=
+            binding->variables[v].kind == VARIABLE_DIMENSION && !call->frame->values[v].integer;
+    return !empty;
+}
+
+/* Puts to use what a step has found, which may be objections even if it has failed. */
+static kiln_status take_results(const struct device_scope *scope, struct backlog_entry *entry,
+                                kiln_status status) {
+    const struct job *job = &entry->job;
+    for (int i = 0; i < job->verdicts.count; i++)
+        if (job->verdicts.items[i].wrong)
+            KILN_TRY(kiln_solution_condemn(scope, entry->solution, &job->verdicts.items[i]));
+    if (status || !job->best.config) return status;
+    KILN_TRY(kiln_solution_improve(scope, &job->binding, entry->solution, &job->best, job->origin));
+    if (job->done && !entry->solution->held) lead(scope, entry->solution);
+    return KILN_OK;
+}
+
 /* A job that fails for want of memory stays. After any other failure, its key keeps what it has. */
 static kiln_status advance(const struct device_scope *scope, struct backlog_entry **link,
-                           const struct call *call, double seconds) {
+                           const struct call *call, bool awaited) {
     struct job *job = &(*link)->job;
     struct device_scope supplied = *scope;
-    bool own = call && call->solution == (*link)->solution;
+    struct loan loan = {.awaited = awaited};
+    if (call && call->solution == (*link)->solution && can_lend_inputs(call))
+        loan.binding = call->binding, loan.frame = call->frame;
     supplied.prebuilt = job->prebuild.programs;
-    struct loan loan = {seconds, own ? call->binding : NULL, own ? call->frame : NULL};
-    kiln_status status = kiln_job_advance(&supplied, job, &loan);
-    if (!status && job->best.config && !scope->context->options.deterministic)
-        status = kiln_solution_improve(&supplied, &job->binding, (*link)->solution, &job->best,
-                                       job->origin);
-    const struct solution *serving = kiln_solution_latest((*link)->solution);
-    const char *objection = kiln_job_objection(job, serving->config);
-    if (objection) kiln_solution_condemn(serving, objection);
-    if (!status && job->done && job->best.config && !scope->context->options.deterministic)
-        lead(scope->device, (*link)->solution);
+    kiln_status status = take_results(&supplied, *link, kiln_job_advance(&supplied, job, &loan));
     if (status && status != KILN_ERROR_MEMORY)
         kiln_log(scope->context, KILN_LOG_WARNING, "%s was not tuned: %s", (*link)->solution->key,
                  kiln_last_error());
@@ -150,7 +164,7 @@ static kiln_status lend_a_slice(const struct device_scope *scope, const struct c
     if (link && (*link)->job.open && (*link)->solution != call->solution &&
         began < due + GRACE_SECONDS)
         return KILN_OK;
-    if (link) status = advance(scope, link, call, SLICE_SECONDS);
+    if (link) status = advance(scope, link, call, /*awaited=*/false);
     double pause = link ? PAUSE_PER_SLICE * (kiln_now() - began) : 1e-6 * POLL_MICROSECONDS;
     /* If a miss has set another time meanwhile, that stands. */
     atomic_compare_exchange_strong(&device->tuning_due, &due,
@@ -194,7 +208,7 @@ static kiln_status work_off(const struct device_scope *scope, const struct call 
             return KILN_FAIL(KILN_ERROR_UNAVAILABLE,
                              "tuning has stopped, since this process is ending or was forked");
         bool patient = link && kiln_job_patient(job);
-        kiln_status status = link ? advance(scope, link, call, AWAITED_SLICE_SECONDS) : KILN_OK;
+        kiln_status status = link ? advance(scope, link, call, /*awaited=*/true) : KILN_OK;
         if (status == KILN_ERROR_DEVICE || (status == KILN_ERROR_MEMORY && !patient)) return status;
         if (!link) usleep(POLL_MICROSECONDS);
     }
@@ -219,7 +233,7 @@ kiln_status kiln_backlog_settle(const struct device_scope *scope, const struct c
     kiln_status status = kiln_solution_pending(call->solution) && !capturing
                              ? finish(scope, call, &options)
                              : KILN_OK;
-    *best = kiln_solution_latest(call->solution);
+    *best = kiln_solution_serve(scope->context, call->binding, call->solution);
     if (status == KILN_ERROR_DEVICE) return status;
     if (!(*best)->objection) return KILN_OK;
     return KILN_FAIL(KILN_ERROR_MISMATCH, "%s: %s has served unchecked, and is wrong: %s",

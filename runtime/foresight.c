@@ -59,7 +59,7 @@ static kiln_status add(const struct device_scope *scope, struct foreseen *entry)
         return KILN_OK;
     }
     entry->shape = kiln_shape_key(device, &entry->binding);
-    entry->solution.scale = entry->binding.scale;
+    entry->solution.chosen_scale = entry->binding.scale;
     entry->prebuild.target = &device->target;
     entry->next = device->foreseen;
     device->foreseen = entry;

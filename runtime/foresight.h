@@ -3,7 +3,7 @@
 #ifndef KILN_RUNTIME_FORESIGHT_H
 #define KILN_RUNTIME_FORESIGHT_H
 
-#include "runtime/solver.h"
+#include "runtime/solution.h"
 
 /* The loaded solution that was foreseen for a binding's family, or NULL. It waits for a compile
  * under way. One that has not begun is called off, since the caller is about to do the same. */

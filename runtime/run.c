@@ -95,7 +95,10 @@ static kiln_status plan_and_run(const struct device_scope *scope, const char *pr
     struct call call = {(*plan)->solution, &(*plan)->binding, &frame};
     if (scope->device->tuning_due > 0) KILN_TRY(kiln_backlog_attend(scope, &call));
     const struct solution *best = kiln_solution_latest(call.solution);
-    if (best->objection) KILN_TRY(kiln_backlog_settle(scope, &call, &best));
+    if (best->objection)
+        KILN_TRY(kiln_backlog_settle(scope, &call, &best));
+    else
+        best = kiln_solution_serve(scope->context, call.binding, call.solution);
     frame.alarm = scope->device->alarm;
     return kiln_run_program(scope, &best->program, &frame, NULL, 0);
 }

@@ -5,15 +5,11 @@
 #include "runtime/launch/loader.h"
 #include "runtime/tune/tuner.h"
 
-#include <math.h>
 #include <stdio.h>
 #include <string.h>
 
 /* Tuning starts so long after the latest miss, and so leaves a program's first step alone. */
 static const double QUIET_SECONDS = 0.5;
-
-/* A config for few rows may take much workspace for many, so it serves only so many buckets up. */
-static const double FURTHEST_UP = 2;
 
 /* One attempt to find a solution. `draft` has no config until one is adopted. */
 struct lookup {
@@ -22,7 +18,6 @@ struct lookup {
     struct shape_key shape;
     struct solution draft;
     const struct solution *stand_in; /* of another bucket: it serves where a compile is due */
-    bool outdated;                   /* the user's database has a winner that is no longer legal */
     struct arena scratch;
 };
 
@@ -63,6 +58,7 @@ static kiln_status publish(struct lookup *lookup, const struct solution **soluti
     if (!*solution) {
         *made = *draft;
         made->pins = pins;
+        made->objection = kiln_solution_objection(scope->device, made);
         made->next = scope->device->solutions;
         *solution = scope->device->solutions = made;
         draft->arena = (struct arena){0};
@@ -73,37 +69,16 @@ static kiln_status publish(struct lookup *lookup, const struct solution **soluti
     return KILN_OK;
 }
 
-/* Whether it is a better stand-in than the one so far. */
-static bool is_nearer(const struct lookup *lookup, double scale, double nearest) {
-    double own = lookup->binding->scale;
-    return scale >= own - FURTHEST_UP && fabs(scale - own) < fabs(nearest - own);
-}
-
-/* A program depends on its family alone, so any that is loaded can serve another bucket at once. */
+/* A deterministic key would keep a stand-in for good. It still gains from what was compiled ahead.
+ */
 static void find_stand_in(struct lookup *lookup) {
-    const struct device_scope *scope = lookup->scope;
-    double nearest = INFINITY;
-    pthread_mutex_lock(&scope->context->lock);
-    for (const struct solution *other = scope->device->solutions; other; other = other->next) {
-        if (!other->problem || kiln_solution_latest(other)->objection ||
-            !is_nearer(lookup, other->scale, nearest) ||
-            strcmp(other->family, lookup->binding->family) != 0)
-            continue;
-        lookup->stand_in = kiln_solution_latest(other);
-        nearest = other->scale;
-    }
-    pthread_mutex_unlock(&scope->context->lock);
-    const struct solution *foreseen = kiln_foreseen(scope, lookup->binding);
-    if (foreseen && is_nearer(lookup, foreseen->scale, nearest)) lookup->stand_in = foreseen;
-    if (scope->context->options.deterministic) lookup->stand_in = NULL; /* it would stay */
+    const struct solution *foreseen = kiln_foreseen(lookup->scope, lookup->binding);
+    if (!lookup->binding->deterministic)
+        lookup->stand_in = kiln_solution_nearest(lookup->scope, lookup->binding, foreseen);
 }
 
 static kiln_status adopt_stand_in(struct lookup *lookup) {
-    const struct solution *theirs = lookup->stand_in;
-    lookup->draft.program = theirs->program;
-    lookup->draft.config = theirs->config;
-    lookup->draft.origin =
-        theirs->origin == KILN_ORIGIN_DEFAULT ? KILN_ORIGIN_DEFAULT : KILN_ORIGIN_NEAREST;
+    kiln_solution_borrow(&lookup->draft, lookup->stand_in);
     return KILN_OK;
 }
 
@@ -123,6 +98,7 @@ static kiln_status adopt(struct lookup *lookup, const char *config, kiln_origin 
     KILN_TRY(status);
     draft->origin = origin;
     draft->config = config;
+    draft->chosen_scale = lookup->binding->scale;
     return KILN_OK;
 }
 
@@ -156,7 +132,8 @@ static kiln_status adopt_stored(struct lookup *lookup, const struct shape_key *s
             snprintf(lack, sizeof lack, "%s", kiln_last_error());
         else
             KILN_TRY(status);
-        if (i == STORE_USER) lookup->outdated = config && !lookup->draft.config;
+        if (i == STORE_USER && config && !lookup->draft.config)
+            lookup->draft.outdated = kiln_arena_text(&lookup->draft.arena, config);
     }
     if (lookup->draft.config || !*lack) return KILN_OK;
     return KILN_FAIL(KILN_ERROR_UNAVAILABLE,
@@ -183,7 +160,7 @@ static kiln_status adopt_tuned(struct lookup *lookup, const struct frame *given)
     kiln_context *context = lookup->scope->context;
     struct tuning tuning;
     struct search_request request = {.seconds = context->options.tune_seconds,
-                                     .replace = lookup->outdated};
+                                     .replace = lookup->draft.outdated != NULL};
     kiln_status status =
         kiln_run_search(lookup->scope, lookup->binding, given, &request, &lookup->scratch, &tuning);
     if (status == KILN_ERROR_MEMORY) {
@@ -309,65 +286,6 @@ kiln_status kiln_solve(const struct device_scope *scope, const struct binding *b
     kiln_arena_free(&lookup.draft.arena);
     kiln_arena_free(&lookup.scratch);
     return status;
-}
-
-static void succeed(const struct solution *solution, struct solution *successor) {
-    successor->next = solution->successor;
-    ((struct solution *)solution)->successor = successor;
-}
-
-kiln_status kiln_solution_improve(const struct device_scope *scope, const struct binding *binding,
-                                  const struct solution *solution, const struct winner *winner,
-                                  kiln_origin origin) {
-    const struct solution *last = kiln_solution_latest(solution);
-    if (strcmp(last->config, winner->config) == 0 && last->microseconds == winner->microseconds)
-        return KILN_OK;
-    struct lookup lookup = {.scope = scope,
-                            .binding = binding,
-                            .draft = {.key = last->key,
-                                      .pins = last->pins,
-                                      .microseconds = winner->microseconds,
-                                      .untuned_microseconds = winner->untuned_microseconds}};
-    struct solution *made = kiln_arena_alloc(&lookup.draft.arena, 1, sizeof *made);
-    kiln_status status = made ? adopt(&lookup, winner->config, origin) : KILN_NO_MEMORY();
-    if (status) {
-        kiln_arena_free(&lookup.draft.arena);
-        return status;
-    }
-    *made = lookup.draft;
-    succeed(solution, made);
-    return KILN_OK;
-}
-
-kiln_status kiln_solution_follow(const struct solution *solution, const struct solution *leader) {
-    struct lookup lookup = {.stand_in = leader,
-                            .draft = {.key = solution->key, .pins = solution->pins}};
-    struct solution *made = kiln_arena_alloc(&lookup.draft.arena, 1, sizeof *made);
-    if (!made) return KILN_NO_MEMORY();
-    KILN_TRY(adopt_stand_in(&lookup));
-    *made = lookup.draft;
-    succeed(solution, made);
-    return KILN_OK;
-}
-
-void kiln_solution_condemn(const struct solution *solution, const char *objection) {
-    struct solution *own = (struct solution *)solution;
-    if (own->objection) return;
-    const char *copy = kiln_arena_text(&own->arena, objection);
-    own->objection = copy ? copy : "it fails its check";
-}
-
-static void free_solutions(struct solution *solution) {
-    for (struct solution *next = NULL; solution; solution = next) {
-        next = solution->next;
-        kiln_arena_free(&solution->arena);
-    }
-}
-
-void kiln_solutions_free(struct device *device) {
-    for (struct solution *first = device->solutions; first; first = first->next)
-        free_solutions(first->successor);
-    free_solutions(device->solutions);
 }
 
 const char *kiln_origin_name(kiln_origin origin) {

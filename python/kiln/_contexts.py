@@ -26,6 +26,10 @@ class Options:
     deterministic: bool = False
     host: str = "cpu"
 
+    def swaps(self) -> bool:
+        """Whether a key's config may change while the program runs."""
+        return (self.mode or os.environ.get("KILN_MODE") or "background").lower() == "background"
+
     def open(self, gpu: int, borrows: bool) -> object:
         return self.open_on(self.host if gpu == HOST else f"cuda:{gpu}", borrows, validates=gpu == HOST)
 

@@ -7,6 +7,8 @@ from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+from torch.nn.utils.parametrize import is_parametrized
 
 from kiln import _native
 from kiln._contexts import HOST, contexts
@@ -79,13 +81,15 @@ def problems(device: torch.device, first: Rows) -> list[str]:
     forward: list[str] = []
     backward: list[str] = []
     for layer in [reference() for reference in unseen_layers.keyrefs()]:
-        weight = getattr(layer, "_parameters", {}).get("weight")  # to compute a parametrized one could change it
-        if layer is None or weight is None or weight.device != device or weight.dim() != 3:
+        parameters = getattr(layer, "_parameters", {})  # a parametrized one is not there, and must not be computed
+        weight = parameters.get("weight")
+        if layer is None or weight is None or is_lazy(weight) or weight.device != device or weight.dim() != 3:
             continue
         if (geometry := unseen_layers.pop(layer, None)) is None:
             continue
+        bias = parameters.get("bias") is not None or is_parametrized(layer, "bias")
         for level in levels:
-            product, *gradients = products(weight, layer.bias is not None, geometry.kind, level, rows)
+            product, *gradients = products(weight, bias, geometry.kind, level, rows)
             forward += *tables(geometry, level, rows), product
             backward += gradients if torch.is_grad_enabled() and weight.requires_grad else ()
     return list(dict.fromkeys(forward + backward[::-1]))

@@ -79,6 +79,8 @@ def launch(
     if may_drop_tangents() and any(isinstance(x, Tensor) and x.is_floating_point() for x in inputs.values()):
         raise NotImplementedError(f"{problem.partition(' ')[0]} has no forward-mode derivative here")
     ready = {name: readable(x, name in strided) if isinstance(x, Tensor) else x for name, x in inputs.items()}
+    if torch.are_deterministic_algorithms_enabled() and "deterministic=" not in problem and contexts.options.swaps():
+        problem += " deterministic=true"
     run(contexts, None, problem, None, {**ready, **outputs})
 
 

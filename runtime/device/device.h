@@ -90,6 +90,7 @@ struct device {
     /* Its owner's, under that owner's lock. A copy starts with none of these. */
     struct module *modules;
     struct solution *solutions;
+    struct objection *objections;
     struct foreseen *foreseen;     /* under its foresight lock instead */
     struct backlog_entry *backlog; /* under its tuning lock instead */
     _Atomic double tuning_due; /* when a call should next lend a slice to that, or 0 for never */

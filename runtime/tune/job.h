@@ -5,13 +5,14 @@
 #include "runtime/launch/frame.h"
 #include "runtime/tune/prebuild.h"
 
-/* Zero it, and set the first five fields. It must stay in place. */
+/* Zero it, and set the first six fields. It must stay in place. */
 struct job {
     const char *problem;
-    const char *awaited; /* a stored winner to compile first, or NULL */
-    kiln_origin origin;  /* of that, and later of `best` */
-    bool searches;       /* after that */
-    int lease;           /* -1 */
+    const char *awaited;  /* a stored winner to compile first, or NULL */
+    kiln_origin origin;   /* of that, and later of `best` */
+    bool searches;        /* after that */
+    const char *outdated; /* a stored winner that is no longer legal, or NULL */
+    int lease;            /* -1 */
 
     bool begun, open, done; /* it is being ranked; its first candidates are ordered */
     struct winner best;     /* with no config until there is one */
@@ -38,7 +39,7 @@ bool kiln_job_patient(const struct job *job);
 
 /* What a caller lends to a step. */
 struct loan {
-    double seconds;
+    bool awaited;                  /* the program is waiting for the job */
     const struct binding *binding; /* of the job's key */
     const struct frame *frame;     /* or NULL */
 };
@@ -48,9 +49,6 @@ struct loan {
  * job's programs. After KILN_ERROR_MEMORY it can go on later. */
 kiln_status kiln_job_advance(const struct device_scope *scope, struct job *job,
                              const struct loan *loan);
-
-/* How a config's results have proved wrong, or NULL. */
-const char *kiln_job_objection(const struct job *job, const char *config);
 
 /* None of its programs may still be compiling. */
 void kiln_job_close(struct job *job);

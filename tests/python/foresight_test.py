@@ -58,6 +58,26 @@ class Foresight(Case):
                 self.assertEqual(needed - foreseen, set())
                 self.assertLessEqual(len(foreseen), 2 * len(needed))
 
+    def test_it_computes_nothing_of_other_layers(self):
+        net, lazy, bias = self.net(), conv.SubmanifoldConv3d(4, 4), mock.Mock(side_effect=torch.clone)
+        lazy.weight = torch.nn.UninitializedParameter()
+        parametrization = type("Counted", (torch.nn.Module,), {"forward": lambda _, x: bias(x)})()
+        torch.nn.utils.parametrize.register_parametrization(net[1], "bias", parametrization)
+        bias.reset_mock()
+        net[0](conv.SparseTensor(torch.randn(40, 4), conv.Voxels(scene(40))))
+        bias.assert_not_called()
+        self.assertEqual(list(_foresight.unseen_layers), [lazy])
+
+    def test_a_deterministic_program_holds_its_configs(self):
+        self.addCleanup(configure)
+        self.addCleanup(torch.use_deterministic_algorithms, False)
+        torch.use_deterministic_algorithms(True)
+        for mode, held in (None, True), ("nearest", False):
+            configure(mode=mode)
+            with mock.patch("kiln._ops.run") as run:
+                conv.neighbors(scene())
+            self.assertEqual("deterministic=true" in run.call_args.args[2], held)
+
     @pytest.mark.skipif(DEVICE != "cuda", reason="the host's references have nothing to foresee")
     def test_the_results_do_not_depend_on_it(self):
         self.addCleanup(configure)

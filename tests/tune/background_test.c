@@ -119,6 +119,35 @@ static void a_deterministic_key_keeps_its_config(void **state) {
     assert_string_equal(state_of(kiln, 0).config, BEST);
 }
 
+static void so_does_a_deterministic_problem_but_only_once_it_has_served(void **state) {
+    kiln_context *kiln = open_with((kiln_options){.database = ""});
+    kiln_arg args[] = {{"x", upload(kiln, SHAPE(KILN_F32, 9), NULL)},
+                       {"y", upload(kiln, SHAPE(KILN_F32, 9), NULL)}};
+    assert_ok(kiln_run(kiln, "test.valley width=6 deterministic=true", args, 2, NULL));
+    assert_ok(kiln_wait(kiln, NULL, NULL, NULL));
+    assert_string_equal(state_of(kiln, 0).config, DEFAULT);
+    assert_string_equal(
+        kiln_plan_config(make_plan(kiln, "test.valley width=6 deterministic=true", NULL, 0)), BEST);
+}
+
+static void an_illegal_winner_is_replaced(void **state) {
+    make_plan(open_plainly(), PROBLEM, NULL, 0);
+    query("kiln.db", "UPDATE winners SET config = 'a=9'");
+    assert_string_equal(kiln_plan_config(make_plan(open_plainly(), PROBLEM, NULL, 0)), BEST);
+    assert_int_equal(query("kiln.db", "SELECT count(*) FROM winners WHERE config = 'a=9'"), 0);
+    assert_int_equal(warnings, 0);
+}
+
+static void an_empty_call_lends_no_inputs(void **state) {
+    kiln_context *kiln = open_plainly();
+    assert_ok(run(kiln, 1, NULL));
+    for (double deadline = kiln_now() + PATIENCE_SECONDS; !stats_of(kiln).timed; usleep(1000)) {
+        assert_true(kiln_now() < deadline);
+        assert_ok(run(kiln, 0, NULL));
+    }
+    assert_int_equal(query("kiln.db", "SELECT count(*) FROM winners WHERE microseconds > 0"), 1);
+}
+
 /* ---- First answers --------------------------------------------------------------------------- */
 
 static void it_is_the_default(void **state) {
@@ -134,10 +163,10 @@ static void a_new_bucket_compiles_nothing(void **state) {
     uint64_t compiled = stats_of(kiln).compiled;
     assert_ok(run(kiln, 3, NULL));
     assert_ok(run(kiln, 4000, NULL));
-    assert_ok(run(kiln, 1 << 20, NULL));
+    assert_ok(run(kiln, 16000, NULL));
     assert_string_equal(state_of(kiln, 1).config, BEST);
     assert_string_equal(state_of(kiln, 2).config, BEST);
-    assert_string_equal(state_of(kiln, 3).config, DEFAULT); /* far above the rest */
+    assert_string_equal(state_of(kiln, 3).config, DEFAULT); /* too far above where it was chosen */
     assert_int_equal(stats_of(kiln).compiled, compiled);
     assert_int_equal(state_of(kiln, 0).left, 3);
 }
@@ -340,6 +369,9 @@ int main(void) {
         TEST(it_ends_cleanly_at_any_moment),
         TEST(ranks_share_the_work_and_agree),
         TEST(it_is_the_default),
+        TEST(so_does_a_deterministic_problem_but_only_once_it_has_served),
+        TEST(an_illegal_winner_is_replaced),
+        TEST(an_empty_call_lends_no_inputs),
         TEST(a_new_winner_serves_the_buckets_beside_it),
         TEST(a_new_bucket_compiles_nothing),
         TEST(a_winner_without_its_binary_is_compiled_meanwhile),

@@ -2,6 +2,8 @@
  * Devices: sim, cuda. */
 #include "tests/support/support.h"
 
+#include "base/error.h"
+
 #include <math.h>
 
 static const char PROBLEM[] = "test.segments T=100 S=10";
@@ -118,6 +120,23 @@ static void a_first_answer_that_proves_wrong_serves_no_more(void **state) {
     assert_string_equal(kiln_plan_config(make_plan(later, "test.faulty", args, 1)), "fault=none");
 }
 
+static void it_serves_no_other_bucket_either(void **state) {
+    kiln_context *kiln = in_mode(KILN_MODE_BACKGROUND);
+    float ones[4096];
+    for (size_t i = 0; i < KILN_COUNT(ones); i++) ones[i] = 1;
+    kiln_arg args[] = {{"x", upload(kiln, SHAPE(KILN_F32, 4096), ones)},
+                       {"y", upload(kiln, SHAPE(KILN_F32, 4096), NULL)}};
+    static const int sizes[] = {100, 4096}; /* one that it has served, and one that is new */
+    args[0].tensor.shape[0] = args[1].tensor.shape[0] = sizes[0];
+    assert_ok(kiln_run(kiln, "test.faulty", args, 2, NULL));
+    make_plan(kiln, "test.faulty N=600", NULL, 0);
+    for (size_t i = 0; i < KILN_COUNT(sizes); i++) {
+        args[0].tensor.shape[0] = args[1].tensor.shape[0] = sizes[i];
+        assert_ok(kiln_run(kiln, "test.faulty", args, 2, NULL));
+        assert_true(*(float *)download(kiln, &args[1].tensor) == 2);
+    }
+}
+
 enum { ROWS = 200, COLUMNS = 50 };
 
 static void assert_only_wrong_sums_fail(const char *problem, const float *x, const int32_t *width) {
@@ -164,6 +183,7 @@ int main(int argc, char **argv) {
         TEST(frozen_fails_naming_the_key_and_runs_from_a_shipped_file),
         TEST(a_winner_that_no_longer_holds_is_replaced),
         TEST(no_wrong_config_can_win),
+        TEST(it_serves_no_other_bucket_either),
         TEST(a_first_answer_that_proves_wrong_serves_no_more),
         TEST(unfit_inputs_fail_no_right_config_and_hide_no_wrong_one),
     };

@@ -73,6 +73,7 @@ return function(call)
         scale = mean_log_bucket(call),
         sized = call.sized,
         empty = is_empty(call),
+        deterministic = call.values.deterministic,
         cold = call.op.cost.cold,
         space_version = call.op.space.version,
         variables = (faces.variables(call)),
