@@ -67,12 +67,17 @@ target_include_directories(kiln_internal SYSTEM INTERFACE ${CUDA_INCLUDE} ${NVRT
 
 # ---- The library ----
 
-file(GLOB_RECURSE templates CONFIGURE_DEPENDS templates/*.lua templates/*.hpp)
+add_executable(kiln_embed cmake/embed.c)
+target_include_directories(kiln_embed SYSTEM BEFORE PRIVATE ${KilnLua_INCLUDE_DIRS})
+target_link_libraries(kiln_embed PRIVATE ${KILN_LUA_ARCHIVE} m)
+set(template_root ${PROJECT_SOURCE_DIR}/templates)
+file(GLOB_RECURSE templates CONFIGURE_DEPENDS RELATIVE ${template_root} templates/*.lua templates/*.hpp)
+list(TRANSFORM templates PREPEND ${template_root}/ OUTPUT_VARIABLE template_files)
 add_custom_command(
   OUTPUT templates.c
-  COMMAND ${CMAKE_COMMAND} -DROOT=${PROJECT_SOURCE_DIR}/templates -DOUTPUT=templates.c
-          -P ${PROJECT_SOURCE_DIR}/cmake/embed.cmake
-  DEPENDS ${templates} cmake/embed.cmake
+  COMMAND kiln_embed ${PROJECT_BINARY_DIR}/templates.c ${templates}
+  WORKING_DIRECTORY ${template_root}
+  DEPENDS kiln_embed ${template_files}
   COMMENT "Embedding templates/")
 
 file(GLOB generator_sources CONFIGURE_DEPENDS generator/*.c)

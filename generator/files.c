@@ -13,6 +13,19 @@ const struct embedded_file *kiln_embedded_file(const char *path) {
     return NULL;
 }
 
+void kiln_embedded_load(lua_State *L, const struct embedded_file *file) {
+    if (luaL_loadbufferx(L, file->bytecode, file->bytecode_size, file->path, "b")) lua_error(L);
+}
+
+static int load_chunk(lua_State *L) {
+    const struct embedded_file *file = kiln_embedded_file(luaL_checkstring(L, 1));
+    if (!file) return 0;
+    kiln_embedded_load(L, file);
+    lua_pushvalue(L, 2);
+    lua_setupvalue(L, -2, 1);
+    return 1;
+}
+
 /* What these functions hold while Lua may raise an error. Lua closes it either way. */
 struct holdings {
     struct arena arena;
@@ -97,7 +110,8 @@ static int list_files(lua_State *L) {
 }
 
 void kiln_files_push(lua_State *L, const char **folders) {
-    static const luaL_Reg functions[] = {{"read", read_file}, {"list", list_files}, {NULL, NULL}};
+    static const luaL_Reg functions[] = {
+        {"read", read_file}, {"chunk", load_chunk}, {"list", list_files}, {NULL, NULL}};
     lua_newtable(L);
     lua_pushlightuserdata(L, (void *)folders);
     luaL_setfuncs(L, functions, 1);

@@ -94,8 +94,7 @@ static void push_verbs(lua_State *L) {
         luaL_requiref(L, libraries[i].name, libraries[i].func, 1);
         lua_pop(L, 1);
     }
-    const struct embedded_file *boot = kiln_embedded_file("lib/core/sandbox.lua");
-    if (luaL_loadbufferx(L, boot->text, boot->size, "@lib/core/sandbox.lua", "t")) lua_error(L);
+    kiln_embedded_load(L, kiln_embedded_file("lib/core/sandbox.lua"));
     kiln_files_push(L, owner(L)->folders);
     lua_pushcfunction(L, caller);
     lua_setfield(L, -2, "caller");

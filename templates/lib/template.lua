@@ -12,6 +12,7 @@ local host = require "host"
 ---@field text string
 ---@field file string?
 ---@field number integer?
+---@field code string? without strings and comments, once that is known
 
 ---@class Code
 ---@field lines Line[] made from `text` and `file` when first read
@@ -37,6 +38,8 @@ local function split(text, file, first)
     return lines
 end
 
+local function trim(text) return text:find("^%S", -1) and text or text:match "^.*%S" or "" end
+
 local function dedent(lines)
     if not lines[#lines].text:find "%S" then table.remove(lines) end
     local margin = math.maxinteger
@@ -44,7 +47,7 @@ local function dedent(lines)
         margin = math.min(margin, line.text:find "%S" or margin)
     end
     for _, line in ipairs(lines) do
-        line.text = line.text:sub(margin):match "^.*%S" or ""
+        line.text = trim(line.text:sub(margin))
     end
     return lines
 end
@@ -61,7 +64,9 @@ local function lines_of(value)
         return split((("%.17g"):format(value):gsub("^%-?%d+$", "%0.0")))
     end
     if type(value) == "number" or type(value) == "boolean" then return split(tostring(value)) end
-    if getmetatable(value) == Code then return (value.open and value {} or value).lines end
+    if getmetatable(value) == Code then
+        return (value.open and value.text:find("${", 1, true) and value {} or value).lines
+    end
     if type(value) ~= "table" or getmetatable(value) then return nil end
     local lines = {}
     for _, item in ipairs(value) do
@@ -130,7 +135,7 @@ function template.of_lines(lines) return setmetatable({ lines = lines }, Code) e
 function template.render(text)
     local out, file, number, continued = {}, nil, 0, false
     for _, line in ipairs(template.lines(text)) do
-        local trimmed = line.text:match "^.*%S" or ""
+        local trimmed = trim(line.text)
         if line.file and (line.file ~= file or line.number ~= number) and not continued then
             file, number = line.file, line.number
             out[#out + 1] = ("#line %d %q"):format(number, file)
@@ -162,8 +167,12 @@ end
 function template.bare_lines(lines)
     local codes, in_comment = {}, false
     for i, line in ipairs(lines) do
-        codes[i] = line.text
-        if in_comment or line.text:find "[\"'/]" then codes[i], in_comment = bare(line.text, in_comment) end
+        codes[i] = not in_comment and line.code
+        if not codes[i] then
+            local began_in_comment = in_comment
+            codes[i], in_comment = bare(line.text, in_comment)
+            line.code = not began_in_comment and not in_comment and codes[i] or nil
+        end
     end
     return codes
 end
@@ -175,12 +184,19 @@ end
 function template.identifiers(text, names)
     names = names or {}
     for _, code in ipairs(template.bare_lines(template.lines(text))) do
-        if code:find(".", 1, true) then code = code:gsub("([%w_)%]])%.[%a_][%w_]*", "%1") end
-        for name in code:gmatch "[%a_][%w_]*" do
-            names[name] = true
+        for at, name in code:gmatch "()([%a_][%w_]*)" do
+            if not names[name] and not (at > 2 and code:find("^[%w_)%]]%.", at - 2)) then names[name] = true end
         end
     end
     return names
+end
+
+local function line_at(source, at)
+    local number, stop = 1, source:find("\n", 1, true)
+    while stop and stop < at do
+        number, stop = number + 1, source:find("\n", stop + 1, true)
+    end
+    return number
 end
 
 ---A template is cut into lines on first use, since a plan uses few of those that are loaded.
@@ -188,7 +204,7 @@ function Code.__index(code, field)
     if field ~= "lines" then return nil end
     local source = code.file and host.source(code.file)
     local at = source and source:find(code.text, 1, true)
-    local first = source and at and select(2, source:sub(1, at - 1):gsub("\n", "")) + 1
+    local first = source and at and line_at(source, at)
     code.lines = dedent(split(code.text, first and code.file, first))
     return code.lines
 end

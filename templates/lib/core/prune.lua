@@ -7,15 +7,15 @@ local cuda = require "lib.template"
 ---@field first integer line
 ---@field last integer
 ---@field name string? unless it must stay
----@field uses string[] the identifiers in it, but for those of its members
+---@field code string its own, without that of its members
 ---@field members Declaration[]
 
 local IMPLICIT = { begin = true, ["end"] = true, get = true, operator = true } -- called without being named
 
 ---The name of the one thing that `code` declares, and whether that is a struct.
 local function declared(code, owner)
-    code = code:gsub("^%s*template%s*%b<>", ""):gsub("alignas%b()", ""):gsub("decltype%b()", "auto")
-    local head, rest = code:match "^([^{;]*)(.*)$"
+    local head, rest = code:gsub("^%s*template%s*%b<>", ""):match "^([^{;]*)(.*)$"
+    head = head:gsub("alignas%b()", ""):gsub("decltype%b()", "auto")
     if not rest:gsub("^%b{}", ""):find "^%s*;?%s*$" or head:find "__global__" or head:find "#" then return nil end
     local struct = head:match "^%s*struct%s+([%w_]+)"
     if struct then return struct, true end
@@ -23,12 +23,10 @@ local function declared(code, owner)
     return name ~= owner and not IMPLICIT[name] and not head:find "operator" and name or nil
 end
 
-local function identifiers(code)
-    local names = {}
+local function use(code, used)
     for name in code:gmatch "[%a_][%w_]*" do
-        names[#names + 1] = name
+        used[name] = true
     end
-    return names
 end
 
 ---Cuts lines of bare code into declarations. Nil if the braces do not match.
@@ -36,7 +34,9 @@ local function parse(codes, from, to, owner)
     local declarations, first, opening, depth = {}, from, nil, 0
     for at = from, to do
         local code = codes[at]
-        depth = depth + select(2, code:gsub("[{(]", "")) - select(2, code:gsub("[})]", ""))
+        for bracket in code:gmatch "[{}()]" do
+            depth = depth + ((bracket == "{" or bracket == "(") and 1 or -1)
+        end
         opening = opening or code:find "%S" and at
         local directive = opening and codes[opening]:find "^%s*#" and not code:find "\\%s*$"
         if depth < 0 then return nil end
@@ -47,7 +47,7 @@ local function parse(codes, from, to, owner)
                 and parse(codes, opening + 1, at - 1, name)
             declarations[#declarations + 1] = {
                 first = first, last = at, name = name, members = members or {},
-                uses = identifiers(members and codes[opening] or text),
+                code = members and codes[opening] or text,
             }
             first, opening = at + 1, nil
         end
@@ -64,7 +64,7 @@ local function read(text)
     local codes = cuda.bare_lines(lines)
     local all = table.concat(codes, " ")
     local declarations = parse(codes, 1, #codes)
-        or { { first = 1, last = #lines, uses = identifiers(all), members = {} } }
+        or { { first = 1, last = #lines, code = all, members = {} } }
     local result = { lines = lines, declarations = declarations, pastes = all:find "##" ~= nil }
     if type(text) == "table" then parsed[text] = result end
     return result
@@ -77,9 +77,7 @@ local function mark(declarations, used, kept)
         local declaration = declarations[i]
         if not kept[declaration] and (not declaration.name or used[declaration.name]) then
             kept[declaration], changed = true, true
-            for _, name in ipairs(declaration.uses) do
-                used[name] = true
-            end
+            use(declaration.code, used)
         end
         if kept[declaration] then changed = mark(declaration.members, used, kept) or changed end
     end
@@ -102,9 +100,7 @@ end
 return function(texts, users)
     local code = table.concat(cuda.bare_lines(cuda.lines(users)), " ")
     local files, used, kept, left, pastes = {}, {}, {}, {}, code:find "##"
-    for _, name in ipairs(identifiers(code)) do
-        used[name] = true
-    end
+    use(code, used)
     for i, text in ipairs(texts) do
         files[i] = read(text)
         pastes = pastes or files[i].pastes

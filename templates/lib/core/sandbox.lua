@@ -3,6 +3,7 @@
 
 ---@class Host
 ---@field read fun(path: string): string? a template, or a file in a folder of ops
+---@field chunk fun(path: string, globals: table): function? a template, compiled with the library
 ---@field list fun(): string[] the paths that could be ops
 ---@field caller fun(level: integer): string? the file of a function on the stack
 ---@field parameters fun(f: function): ...: string the names of a function's parameters
@@ -101,9 +102,12 @@ end
 function globals.require(name)
     if modules[name] ~= nil then return modules[name] end
     local path = name:gsub("%.", "/") .. ".lua"
-    local text = source(path) or error(("there is no module '%s'"):format(name), 2)
     if loading[name] then error(("'%s' requires itself"):format(name), 2) end
-    local chunk, fault = raw.load(text, "@" .. path, "t", world)
+    local chunk, fault = host.chunk(path, world), nil
+    if not chunk then
+        local text = source(path) or error(("there is no module '%s'"):format(name), 2)
+        chunk, fault = raw.load(text, "@" .. path, "t", world)
+    end
     if not chunk then error(fault, 0) end
     loading[name] = true
     local _ <close> = raw.setmetatable({}, { __close = function() loading[name] = nil end })
