@@ -99,9 +99,9 @@ struct winners {
 struct trial {
     const char *config;
     const char *rejection; /* why it could not win, or NULL */
+    bool wrong;            /* that was for its results, and in this process: it is not stored */
     bool finalist;
     double microseconds, spread, error;
-    bool wrong; /* that was for its results, and in this process: it is not stored */
 };
 
 struct trials {

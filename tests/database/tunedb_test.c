@@ -34,9 +34,9 @@ static void the_first_winner_stands_unless_replaced(void **state) {
     struct tunedb *one = open_scratch(), *other = open_scratch();
     struct winner first = winner_at("x'); DROP TABLE winners; --", "gpu", 3, "a=1"), second = first,
                   found;
-    struct trial tried[] = {{"a=1", NULL, true, 1.5, 0, 0, false},
-                            {"a=2", "wrong", false, 0, 0, 0, false},
-                            {"a=3", NULL, true, 1, 0, 0, false}};
+    struct trial tried[] = {{"a=1", NULL, false, true, 1.5, 0, 0},
+                            {"a=2", "wrong", true, false, 0, 0, 0},
+                            {"a=3", NULL, false, true, 1, 0, 0}};
     struct trials finalists;
     second.config = "a=2";
     assert_ok(kiln_tunedb_put_winner(one, &first, &(struct trials){tried, 3}, false));
