@@ -15,6 +15,8 @@ int64_t kiln_expr_apply(const struct expr *expr, const union value *variables, b
         return a <= 1 ? 1 : INT64_C(1) << (64 - __builtin_clzll((uint64_t)a - 1));
     case EXPR_DIVIDE:
     case EXPR_MODULO: {
+        if (b > 0 && !(b & (b - 1))) /* as most are, and a division takes as long as ten terms */
+            return expr->op == EXPR_DIVIDE ? a >> __builtin_ctzll((uint64_t)b) : a & (b - 1);
         if (b == 0 || (a == INT64_MIN && b == -1)) break;
         bool rounded_up = a % b != 0 && (a < 0) != (b < 0);
         return expr->op == EXPR_DIVIDE ? a / b - rounded_up : a % b + (rounded_up ? b : 0);

@@ -39,12 +39,13 @@ kiln_status kiln_workspace_bytes(const struct program *program, const struct fra
 }
 
 /* The simulator is held to the limits of a GPU too. */
-static kiln_status shape_launch(const struct step *step, struct evaluator *e,
+static kiln_status shape_launch(const struct step *step, uint64_t grid_x, struct evaluator *e,
                                 struct launch *launch) {
     static const uint64_t max_grid[] = {INT32_MAX, UINT16_MAX, UINT16_MAX};
     uint64_t threads = 1;
     for (int d = 0; d < 3; d++) {
-        uint64_t grid = evaluate_size(e, step->grid[d]), block = evaluate_size(e, step->block[d]);
+        uint64_t grid = d ? evaluate_size(e, step->grid[d]) : grid_x,
+                 block = evaluate_size(e, step->block[d]);
         uint64_t cluster = evaluate_size(e, step->cluster[d]);
         if (e->fault) return overflowed(step->name);
         if (grid > max_grid[d])
@@ -96,8 +97,9 @@ static kiln_status run_kernel(const struct device *device, const struct step *st
                             .pdl = step->pdl_after_any || (step->pdl_after_own && e->after_kernel),
                             .arguments = arguments};
 
-    if (evaluate(e, step->grid[0]) == 0 && !e->fault) return KILN_OK;
-    KILN_TRY(shape_launch(step, e, &launch));
+    uint64_t grid_x = evaluate_size(e, step->grid[0]);
+    if (!grid_x && !e->fault) return KILN_OK;
+    KILN_TRY(shape_launch(step, grid_x, e, &launch));
     if (!launch.grid[1] || !launch.grid[2]) return KILN_OK;
     for (int i = 0; i < step->parameter_count; i++) {
         const struct parameter *parameter = &step->parameters[i];

@@ -58,6 +58,10 @@ local function apply(op, a, b)
     end
     if (op == "+" and b == 0) or ((op == "*" or op == "//") and b == 1) then return a end
     if (op == "*" and b == 0) or (op == "%" and b == 1) then return 0 end
+    if op == "//" and not expr.is_symbolic(b) and b > 0 and a.op == "*" and not expr.is_symbolic(a[2]) then
+        if a[2] % b == 0 then return apply("*", a[1], a[2] // b) end
+        if a[2] > 0 and b % a[2] == 0 then return apply("//", a[1], b // a[2]) end
+    end
     local gathers = (op == "+" or op == "*") and a.op == op
     if gathers and not expr.is_symbolic(a[2]) and not expr.is_symbolic(b) then
         return apply(op, a[1], apply(op, a[2], b))

@@ -80,9 +80,9 @@ function split_k.reduce(plan, spec)
     local type, matrices = spec.type or "f32", spec.matrices or 1
     local width = spec.width or expr.pow2_factor(spec.elements --[[@as integer]], 16 // dtype.size[type])
     local vectors = spec.elements // width
-    local all = vectors * (expr.is_symbolic(matrices) and 1 or matrices)
+    local known = expr.is_symbolic(matrices) and 1 or math.min(matrices --[[@as integer]], ENOUGH_BLOCKS)
     local narrowest = THREADS // (spec.most_threads or spec.each or THREADS)
-    local across = expr.min(expr.ceil_pow2(expr.max(expr.min(all // ENOUGH_BLOCKS, vectors), narrowest)), THREADS)
+    local across = expr.min(expr.ceil_pow2(expr.max(vectors * known // ENOUGH_BLOCKS, narrowest)), THREADS)
     local blocks = expr.ceil_div(vectors, across)
 
     ---What is dynamic arrives as an argument, so that the source does not depend on it.
