@@ -61,7 +61,7 @@ local SWEEP_STAGES = cuda [[
     struct Chunks {
         static_assert(feeders <= stages, "or one of them could be two phases ahead");
         SharedStorage& shared = *(SharedStorage*)shared_memory();
-        Pipeline<stages, 1, WarpArrival> pipeline{shared.barriers, warps};  // whose offsets count stages
+        Pipeline<stages, 1, WarpArrival> pipeline{shared.barriers, 32 * warps};  // whose offsets count stages
 
         __device__ __forceinline__ Chunks() {
             if (threadIdx.x == 0) shared.called_back = false;
@@ -89,10 +89,10 @@ local SWEEP_STAGES = cuda [[
 
         template <class Use> __device__ __forceinline__ void consume(u32 passed, int chunks, Use use) {
             pipeline.seek(passed);
-            for (int n = 0; n < chunks; n++) {
-                pipeline.oldest = pipeline.stage;  // as it is anyway, but so it takes no register
-                use(n, shared.ring[pipeline.consumer_wait()]);
-                pipeline.consumer_release();
+            for (int n = 0; n < chunks; n++, pipeline.advance()) {
+                pipeline.full[pipeline.stage].wait(pipeline.phase);
+                use(n, shared.ring[pipeline.stage]);
+                pipeline.empty[pipeline.stage].arrive();  // by every lane: to elect one lengthens this loop by 8%
             }
         }
     };
