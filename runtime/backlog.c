@@ -137,10 +137,10 @@ static kiln_status take_results(const struct device_scope *scope, struct backlog
 
 /* A job that fails for want of memory stays. After any other failure, its key keeps what it has. */
 static kiln_status advance(const struct device_scope *scope, struct backlog_entry **link,
-                           const struct call *call, bool awaited) {
+                           const struct call *call, bool hurried) {
     struct job *job = &(*link)->job;
     struct device_scope supplied = *scope;
-    struct loan loan = {.awaited = awaited};
+    struct loan loan = {.hurried = hurried};
     if (call && call->solution == (*link)->solution && can_lend_inputs(call))
         loan.binding = call->binding, loan.frame = call->frame;
     supplied.prebuilt = job->prebuild.programs;
@@ -164,7 +164,7 @@ static kiln_status lend_a_slice(const struct device_scope *scope, const struct c
     if (link && (*link)->job.open && (*link)->solution != call->solution &&
         began < due + GRACE_SECONDS)
         return KILN_OK;
-    if (link) status = advance(scope, link, call, /*awaited=*/false);
+    if (link) status = advance(scope, link, call, /*hurried=*/false);
     double pause = link ? PAUSE_PER_SLICE * (kiln_now() - began) : 1e-6 * POLL_MICROSECONDS;
     /* If a miss has set another time meanwhile, that stands. */
     atomic_compare_exchange_strong(&device->tuning_due, &due,
@@ -208,7 +208,7 @@ static kiln_status work_off(const struct device_scope *scope, const struct call 
             return KILN_FAIL(KILN_ERROR_UNAVAILABLE,
                              "tuning has stopped, since this process is ending or was forked");
         bool patient = link && kiln_job_patient(job);
-        kiln_status status = link ? advance(scope, link, call, /*awaited=*/true) : KILN_OK;
+        kiln_status status = link ? advance(scope, link, call, /*hurried=*/true) : KILN_OK;
         if (status == KILN_ERROR_DEVICE || (status == KILN_ERROR_MEMORY && !patient)) return status;
         if (!link) usleep(POLL_MICROSECONDS);
     }

@@ -13,7 +13,7 @@ static bool runs_references(const kiln_context *context) {
 }
 
 static kiln_status fill_plan(kiln_plan *plan, const struct device_scope *scope, const char *problem,
-                             const kiln_arg *args, size_t count, bool complete) {
+                             const kiln_arg *args, size_t count, bool for_run) {
     const kiln_context *context = scope->context;
     const struct binding *binding = &plan->binding;
     KILN_TRY(kiln_bind(context, problem, args, count, 0, &plan->arena, &plan->binding));
@@ -21,39 +21,34 @@ static kiln_status fill_plan(kiln_plan *plan, const struct device_scope *scope, 
     if (!plan->problem) return KILN_NO_MEMORY();
 
     struct frame frame;
-    bool given = complete || kiln_has_inputs(binding, args, count);
+    bool given = for_run || kiln_has_inputs(binding, args, count);
     if (given)
-        KILN_TRY(kiln_frame_match(binding, args, count, complete ? 0 : MATCH_NO_OUTPUTS, &frame));
+        KILN_TRY(kiln_frame_match(binding, args, count, for_run ? 0 : MATCH_NO_OUTPUTS, &frame));
     if (context->options.validate || runs_references(context))
         KILN_TRY(
             kiln_prepare(scope, binding, PROGRAM_VALIDATE, NULL, &plan->arena, &plan->validator));
     if (given) KILN_TRY(kiln_validate(scope, binding, &plan->validator, &frame));
-    return kiln_solve(scope, binding, given ? &frame : NULL, &plan->solution);
+    KILN_TRY(kiln_solve(scope, binding, given ? &frame : NULL, &plan->solution));
+    if (for_run) return KILN_OK;
+
+    /* The program's own plan never changes its config, so it gets the best now. */
+    struct call call = {plan->solution, binding, given ? &frame : NULL};
+    return kiln_backlog_settle(scope, &call, &plan->solution);
 }
 
 kiln_status kiln_plan_make(const struct device_scope *scope, const char *problem,
-                           const kiln_arg *args, size_t count, bool complete, kiln_plan **plan) {
+                           const kiln_arg *args, size_t count, bool for_run, kiln_plan **plan) {
     kiln_plan *made = calloc(1, sizeof *made);
     if (!made) return KILN_NO_MEMORY();
     made->references = 1;
     made->context = scope->context;
     made->device = scope->device;
-    kiln_status status = fill_plan(made, scope, problem, args, count, complete);
+    kiln_status status = fill_plan(made, scope, problem, args, count, for_run);
     if (status)
         kiln_plan_destroy(made);
     else
         *plan = made;
     return status;
-}
-
-/* The program's own plan never changes its config, so it gets the best now. */
-static kiln_status settle(const struct device_scope *scope, kiln_plan *plan, const kiln_arg *args,
-                          size_t count) {
-    struct frame frame;
-    bool given = kiln_has_inputs(&plan->binding, args, count);
-    if (given) KILN_TRY(kiln_frame_match(&plan->binding, args, count, MATCH_NO_OUTPUTS, &frame));
-    struct call call = {plan->solution, &plan->binding, given ? &frame : NULL};
-    return kiln_backlog_settle(scope, &call, &plan->solution);
 }
 
 kiln_status kiln_plan_create(kiln_context *context, const char *problem, const kiln_arg *args,
@@ -64,8 +59,6 @@ kiln_status kiln_plan_create(kiln_context *context, const char *problem, const k
     KILN_TRY(kiln_enter(context, stream, &scope));
     kiln_status status = kiln_alarm_check(scope.device, stream);
     if (!status) status = kiln_plan_make(&scope, problem, args, count, false, plan);
-    if (!status) status = settle(&scope, *plan, args, count);
-    if (status) kiln_plan_destroy(*plan), *plan = NULL;
     return kiln_leave(&scope, status);
 }
 

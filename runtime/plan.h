@@ -18,8 +18,9 @@ struct kiln_plan {
     kiln_plan *next;
 };
 
-/* kiln_plan_create, within a scope. With `complete`, the arguments must be fit to launch. */
+/* kiln_plan_create, within a scope. One `for_run` takes arguments that are fit to launch, and
+ * leaves its key to be tuned later. */
 kiln_status kiln_plan_make(const struct device_scope *scope, const char *problem,
-                           const kiln_arg *args, size_t count, bool complete, kiln_plan **plan);
+                           const kiln_arg *args, size_t count, bool for_run, kiln_plan **plan);
 
 #endif

@@ -87,7 +87,7 @@ static kiln_status plan_and_run(const struct device_scope *scope, const char *pr
     if (*plan) {
         KILN_TRY(kiln_validate(scope, &(*plan)->binding, &(*plan)->validator, &frame));
     } else {
-        KILN_TRY(kiln_plan_make(scope, problem, args, count, /*complete=*/true, plan));
+        KILN_TRY(kiln_plan_make(scope, problem, args, count, /*for_run=*/true, plan));
         KILN_TRY(kiln_frame_match(&(*plan)->binding, args, count, 0, &frame));
         /* A later call, which is not empty or captured, may find a better solution. */
         if (!(*plan)->solution->provisional) remember(scope->context, chain, *plan);

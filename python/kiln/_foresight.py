@@ -18,8 +18,6 @@ from kiln._tables import Triple, text
 
 Kind = Literal["submanifold", "strided", "transposed"]
 
-DTYPES = {torch.float16: "f16", torch.bfloat16: "bf16", torch.float32: "f32"}
-
 
 class Geometry(NamedTuple):
     kind: Kind
@@ -56,13 +54,12 @@ def products(weight: Tensor, bias: bool, kind: Kind, level: Level, rows: int) ->
     """The forward one, and the two gradients."""
     dtype = torch.get_autocast_dtype(weight.device.type) if under_autocast(weight) else weight.dtype
     shape = "Co={} V={} Ci={}".format(*weight.shape)
-    settings = f"M={rows} {shape} dtype={DTYPES.get(dtype)} {precision()}"
+    settings = f"M={rows} {shape} dtype={str(dtype).removeprefix('torch.')} {precision()}"
     reads, writes = level.repeats and kind != "transposed", level.repeats and kind != "strided"
     pads = level.padded and bias
-    table = {"neighbor" if kind == "submanifold" else "transposed": True}
     return (
         f"conv.forward {settings} {present(schedule=True, bias=bias, repeats=reads, out_coords=pads)}",
-        f"conv.backward_input {settings} {present(schedule=True, repeats=writes, **table)}",
+        f"conv.backward_input {settings} {present(schedule=True, repeats=writes, transposed=kind != 'submanifold')}",
         f"conv.backward_weight {settings} {present(schedule=True, grad_bias=bias, repeats=reads, out_coords=pads)}",
     )
 

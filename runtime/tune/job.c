@@ -8,10 +8,10 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { MOST_SETBACKS = 3, LEAST_CONFIGS_PER_SLICE = 4, AWAITED_LEASE_PATIENCE = 8 };
+enum { MOST_SETBACKS = 3, LEAST_CONFIGS_PER_SLICE = 4, HURRIED_LEASE_PATIENCE = 8 };
 
 /* Each slice ends with finals, so it is longer where the program is waiting anyway. */
-static const double SLICE_SECONDS = 0.25, AWAITED_SLICE_SECONDS = 1;
+static const double SLICE_SECONDS = 0.25, HURRIED_SLICE_SECONDS = 1;
 static const double RETRY_SECONDS = 0.25, LONGEST_RETRY_SECONDS = 30;
 
 bool kiln_job_ready(const struct job *job) {
@@ -73,8 +73,8 @@ static bool is_done_elsewhere(const struct device_scope *scope, struct job *job,
 }
 
 /* Its holder may have stopped making calls, so it is waited for only so long. */
-static bool take_lease(const struct device_scope *scope, struct job *job, bool awaited) {
-    int patience = awaited ? AWAITED_LEASE_PATIENCE : KILN_LEASE_PATIENCE;
+static bool take_lease(const struct device_scope *scope, struct job *job, bool hurried) {
+    int patience = hurried ? HURRIED_LEASE_PATIENCE : KILN_LEASE_PATIENCE;
     const kiln_context *context = scope->context;
     struct shape_key shape = kiln_shape_key(scope->device, &job->binding);
     if (job->lease < 0) job->lease = kiln_store_lease(context->store, &shape, 0);
@@ -94,12 +94,12 @@ static kiln_status rank(void *user, struct generator *generator, struct store *s
     return KILN_OK;
 }
 
-static kiln_status open_job(const struct device_scope *scope, struct job *job, bool awaited) {
+static kiln_status open_job(const struct device_scope *scope, struct job *job, bool hurried) {
     kiln_context *context = scope->context;
     struct trials stored = {0};
     struct candidates candidates;
     KILN_TRY(bind_job(scope, job));
-    bool leased = take_lease(scope, job, awaited);
+    bool leased = take_lease(scope, job, hurried);
     if (is_done_elsewhere(scope, job, job->begun ? &stored : NULL)) return KILN_OK;
     job->not_before = leased ? 0 : kiln_now() + RETRY_SECONDS;
     if (!leased) return KILN_OK;
@@ -151,7 +151,7 @@ static bool has_time(void *user, int tried, int queued) {
 
 static kiln_status search_a_slice(const struct device_scope *scope, struct job *job,
                                   const struct loan *loan) {
-    struct slice slice = {kiln_now() + (loan->awaited ? AWAITED_SLICE_SECONDS : SLICE_SECONDS), 0};
+    struct slice slice = {kiln_now() + (loan->hurried ? HURRIED_SLICE_SECONDS : SLICE_SECONDS), 0};
     struct search_request request = {.effort = EFFORT_NORMAL,
                                      .seconds = INFINITY,
                                      .replace = true,
@@ -186,7 +186,7 @@ kiln_status kiln_job_advance(const struct device_scope *scope, struct job *job,
                              const struct loan *loan) {
     if (job->done) return KILN_OK;
     if (job->awaited) return fetch_awaited(scope, job);
-    if (!job->open) return open_job(scope, job, loan->awaited);
+    if (!job->open) return open_job(scope, job, loan->hurried);
     return is_done_elsewhere(scope, job, NULL) ? KILN_OK : search_a_slice(scope, job, loan);
 }
 

@@ -39,7 +39,7 @@ bool kiln_job_patient(const struct job *job);
 
 /* What a caller lends to a step. */
 struct loan {
-    bool awaited;                  /* the program is waiting for the job */
+    bool hurried;                  /* the program is waiting for the job */
     const struct binding *binding; /* of the job's key */
     const struct frame *frame;     /* or NULL */
 };
