@@ -21,7 +21,7 @@
 #include <unistd.h>
 
 enum {
-    MOST_OPEN_JOBS = 8,  /* enough to keep the cores busy */
+    MOST_OPEN_JOBS = 16, /* enough to keep the cores busy */
     PAUSE_PER_SLICE = 7, /* so slices take at most an eighth of the time */
     NEAR_BUCKETS = 1,
     LED_DISCOUNT = 8, /* so much less is to be gained where a neighbour's winner serves */

@@ -1,14 +1,17 @@
 /* An op's estimate finds the right region of its space, but seldom the best point in it. So a
  * normal search starts from the top of the ranking and then climbs: it tries every config that is
  * one knob away from one of the leaders, until none of those is left. A brief one does the same
- * while its time lasts. A first pass takes half the compiles, and mostly ends within 1% of that. */
+ * while its time lasts. A first pass takes a third of the compiles, and mostly ends within 1% of that. */
 #include "runtime/tune/candidates.h"
 
 #include <limits.h>
 #include <math.h>
 #include <string.h>
 
-enum { LEADERS = 3, MOST_TRIALS = 192, NEIGHBOURING_BUCKETS = 2, FIRST_PASS_TOP = 8 };
+enum { LEADERS = 3, MOST_TRIALS = 192, NEIGHBOURING_BUCKETS = 2 };
+
+/* A first pass starts with so much of the ranking, and climbs within so much. */
+enum { FIRST_PASS_TOP = 8, FIRST_PASS_REACH = 128 };
 
 /* How much of the ranking a search starts with. */
 static const int TOP_RANKED[] = {
@@ -146,9 +149,10 @@ bool kiln_candidates_extend(struct candidates *candidates, const struct trials *
         for (int rank = 0;
              rank < candidates->ranked.count && candidates->queue.count - before < room; rank++)
             enqueue(candidates, rank);
+    int reach = candidates->ranked.count;
+    if (candidates->first_pass && reach > FIRST_PASS_REACH) reach = FIRST_PASS_REACH;
     for (int place = 0; leader && place < leaders; place++) {
-        for (int rank = 0;
-             rank < candidates->ranked.count && candidates->queue.count - before < room; rank++)
+        for (int rank = 0; rank < reach && candidates->queue.count - before < room; rank++)
             if (one_knob_apart(leader->config, candidates->ranked.items[rank]))
                 enqueue(candidates, rank);
         leader = next_fastest(trials, leader);
