@@ -270,7 +270,9 @@ function tiling.estimate(stage, p, t)
     if stage.across and not t.staged[1] then work = work * 3 end
     if t.resident then -- blocks that walk stay for good, so about 1024 threads of few registers must fill the card
         local held = t.sweep.pieces * t.sweep.width * bytes
-        work = work * (1 + 0.1 * math.abs(math.log(t.resident * t.threads / 1024))) * math.max(1, held / 128)
+        work = work * (1 + 0.1 * math.abs(math.log(t.resident * t.threads / 1024))) * math.max(1, held / fitted(170))
+        local teams = math.min(t.resident * t.threads, 1024) // t.lanes -- while one reduces, the others load
+        if stage.outer then work = work * (1 + fitted(1) / teams ^ 2) end
     end
     local rounds = math.ceil(blocks / p.target.multiprocessors)
     return work * math.max(rounds * t.threads, fitted(640)) + t.threads * 1e-3
