@@ -9,6 +9,7 @@ import json
 import statistics
 import subprocess
 import time
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -24,8 +25,17 @@ EFFORTS = "quick", "normal", "exhaustive"
 TURNS = 3
 
 
-def report(kiln: Path, *words: str) -> dict[str, Any]:
-    return dict(json.loads(subprocess.check_output([str(kiln), *words, "--json", "--db", ""])))
+def report(kiln: Path, *words: str, database: str = "") -> dict[str, Any]:
+    return dict(json.loads(subprocess.check_output([str(kiln), *words, "--json", "--db", database])))
+
+
+def retimed(kiln: Path, problem: str, configs: Iterable[str]) -> dict[str, float]:
+    """The microseconds of each config, timed in turns."""
+    samples: dict[str, list[float]] = {config: [] for config in configs}
+    for _ in range(TURNS if len(samples) > 1 else 1):
+        for config, times in samples.items():
+            times.append(report(kiln, "bench", problem, "--config", config, "--repeat", "100")["microseconds"])
+    return {config: statistics.median(times) for config, times in samples.items()}
 
 
 def compare(kiln: Path, problem: str) -> dict[str, Any]:
@@ -34,12 +44,9 @@ def compare(kiln: Path, problem: str) -> dict[str, Any]:
         start = time.monotonic()
         searches[effort] = report(kiln, "tune", problem, "--effort", effort)
         searches[effort]["seconds"] = time.monotonic() - start
-    samples: dict[str, list[float]] = {search["config"]: [] for search in searches.values()}
-    for _ in range(TURNS if len(samples) > 1 else 1):
-        for config, times in samples.items():
-            times.append(report(kiln, "bench", problem, "--config", config, "--repeat", "100")["microseconds"])
+    times = retimed(kiln, problem, (search["config"] for search in searches.values()))
     for search in searches.values():
-        search["retimed"] = statistics.median(samples[search["config"]])
+        search["retimed"] = times[search["config"]]
     return searches
 
 

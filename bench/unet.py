@@ -7,6 +7,8 @@ import math
 import random
 import time
 from functools import partial
+from itertools import accumulate
+from pathlib import Path
 
 import scenes
 import torch
@@ -19,6 +21,7 @@ import kiln
 from kiln.conv import SparseTensor, Voxels
 
 FEWEST_VOXELS, MOST_VOXELS = 60_000, 250_000
+WARMING = 60  # steps, which meet nearly every bucket
 
 
 class Training:
@@ -38,34 +41,43 @@ class Training:
     def times(self, frames: list[int]) -> list[float]:
         return [seconds(partial(self.step, voxels)) for voxels in frames]
 
-    def kernel_time(self, frames: list[int]) -> float:
-        """Milliseconds of a mean step in Kiln's kernels, whose names are plain. The least of three has no slice."""
+    def kernel_time(self, voxels: int) -> float:
+        """Milliseconds of a step in Kiln's kernels, whose names are plain. The least of five has no slice."""
 
-        def once(voxels: int) -> float:
+        def once() -> float:
             with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
                 self.times([voxels])
-            return float(sum(row.device_time_total for row in profile.key_averages() if row.key.isidentifier()))
+            spans = sorted(
+                (e.time_range.start, e.time_range.end)
+                for e in profile.events() or ()
+                if e.name.isidentifier()
+                if e.device_type.name == "CUDA"
+            )
+            ends = accumulate((end for _, end in spans), max, initial=-math.inf)  # a kernel may overlap the one before
+            return float(sum(max(end - max(begin, last), 0) for (begin, end), last in zip(spans, ends, strict=False)))
 
-        return sum(min(once(voxels) for _ in range(3)) for voxels in frames) / len(frames) / 1e3
+        return min(once() for _ in range(5)) / 1e3
 
 
-def train(training: Training, frames: list[int], minutes: float) -> None:
+def train(training: Training, frames: list[int], minutes: float, offline: Path | None) -> None:
     began = time.perf_counter()
     print(f"first step: {training.times(frames[:1])[0]:.1f} s, {kiln.stats().compiled} sources")
     early = training.times(frames[1:])
     print(f"next {len(early)} steps: {sum(early):.1f} s, the longest {max(early):.2f} s", flush=True)
-    if not minutes:
-        return
     while time.perf_counter() < began + 60 * minutes:
         training.step(random.choice(frames))
-    reached = training.kernel_time(frames[:6])
-    print(f"after {minutes:g} minutes: {reached:.2f} ms in Kiln's kernels, {kiln.stats()}", flush=True)
-    report = kiln.wait()
-    best, late = training.kernel_time(frames[:6]), training.times(frames[1:])
-    print(f"after {report['seconds']:.0f} s more, all {len(report['problems'])} keys are tuned: {best:.2f} ms")
+    reached = training.kernel_time(frames[0])
+    print(f"after {time.perf_counter() - began:.0f} s: {reached:.2f} ms in Kiln's kernels, {kiln.stats()}", flush=True)
+    if not offline:
+        return
+    kiln.configure(database=offline, mode="nearest")
+    training.times(frames[:WARMING])
+    best = training.kernel_time(frames[0])
     print(
-        f"against that, the kernels took {reached / best:.3f} times as long, and the steps {sum(early) / sum(late):.2f}"
+        f"with the offline winners: {best:.2f} ms, so the kernels took {reached / best:.3f} times as long", flush=True
     )
+    late = sum(training.times(frames[1:]))
+    print(f"those steps with no tuning beside them: {late:.1f} s, so they took {sum(early) / late:.2f} times as long")
 
 
 def main() -> None:
@@ -75,6 +87,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=500, help="that are timed, after the first")
     parser.add_argument("--minutes", type=float, default=5, help="of training in all; 0 stops after those steps")
     parser.add_argument("--on-purpose", action="store_true", help="time kiln.tune(step) instead")
+    parser.add_argument("--offline", type=Path, help="a database that --on-purpose fills, to compare the rest with")
     options = parser.parse_args()
 
     start()
@@ -85,10 +98,11 @@ def main() -> None:
         round(FEWEST_VOXELS * math.pow(len(coords) / FEWEST_VOXELS, random.random())) for _ in range(options.steps)
     ]
     if options.on_purpose:
+        kiln.configure(database=options.offline)
         taken = seconds(lambda: kiln.tune(partial(training.step, len(coords) // 2), progress=lambda _: None))
         print(f"kiln.tune(step): {taken:.0f} s, {kiln.stats()}")
     else:
-        train(training, [len(coords) // 2, *sizes], options.minutes)
+        train(training, [len(coords) // 2, *sizes], options.minutes, options.offline)
 
 
 if __name__ == "__main__":
