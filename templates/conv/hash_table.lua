@@ -1,5 +1,6 @@
--- The voxels of a frame by open addressing. A slot holds only the number of an item, such as a row of coords, and a
--- probe compares whole coordinates, so there is no packed key for a large one to overflow.
+-- The voxels of a frame by open addressing. A slot holds the number of an item, such as a row of coords, and a probe
+-- compares whole coordinates, so there is no packed key for a large one to overflow. The bits that the number leaves
+-- free hold a tag from the hash, by which a probe passes other voxels without reading their coordinates.
 local compact = require "conv.compact"
 local cuda = require "lib.template"
 local expr = require "lib.expr"
@@ -7,29 +8,74 @@ local expr = require "lib.expr"
 local TABLE = cuda [[
     constexpr u32 vacant = ~0u;
 
-    // The first slot to probe. A column of voxels gets adjacent slots, so its taps share a sector.
-    __device__ __forceinline__ u32 home(Voxel v, u32 last_slot) {
-        const u64 column = mix(u64(u32(v.x)) << 32 | u32(v.y)) + (u64(u32(v.batch)) << 32 | u32(v.z) >> 3);
-        return (u32(mix(column)) + u32(v.z)) & last_slot;
-    }
-
     // The voxel of an item. One with a negative batch stays out of the table.
     __device__ __forceinline__ Voxel key_of(const i32* coords, u32 item) {
         ${key}
     }
 
-    // The lowest item with a key, or `vacant`.
-    __device__ __forceinline__ u32 look_up(Voxel key, const i32* coords, const u32* slots, u32 last_slot) {
-        for (u32 slot = home(key, last_slot); key.batch >= 0; slot = (slot + 1) & last_slot) {
-            const u32 owner = slots[slot];
-            if (owner == vacant || key_of(coords, owner) == key) return owner;
+    struct HashTable {
+        const i32* coords;
+        u32 *slots, last_slot, item_mask;
+
+        // Where a search stands, and what it has read there.
+        struct Probe {
+            u32 slot, tag, content;
+        };
+
+        // A column of voxels gets adjacent slots, so its taps share a sector.
+        __device__ __forceinline__ Probe home(Voxel key) const {
+            const u64 layer = u64(u32(key.batch)) << 32 | u32(key.z) >> 3;
+            const u64 hash = mix((u64(u32(key.x)) << 32 | u32(key.y)) + layer * 0x9e3779b97f4a7c15ull);
+            return {(u32(hash) + u32(key.z)) & last_slot, (u32(hash >> 32) + u32(key.z) * 0x9e3779b9u) & ~item_mask};
         }
-        return vacant;
-    }
+
+        __device__ __forceinline__ void step(Probe& probe) const {
+            probe.slot = (probe.slot + 1) & last_slot;
+            probe.content = slots[probe.slot];
+        }
+
+        // Goes on to a slot that is vacant or has the probe's tag, and gives `vacant` or its item.
+        __device__ __forceinline__ u32 candidate(Probe& probe) const {
+            while (probe.content != vacant && (probe.content ^ probe.tag) > item_mask) step(probe);
+            return probe.content == vacant ? vacant : probe.content & item_mask;
+        }
+
+        // The lowest item with each key, or `vacant`. The searches go abreast, so that their loads overlap.
+        template <int count>
+        __device__ __forceinline__ void look_up(const Voxel (&keys)[count], u32 (&items)[count]) const {
+            Probe probes[count];
+            Voxel found[count];
+            #pragma unroll
+            for (int i = 0; i < count; i++) {
+                probes[i] = home(keys[i]);
+                probes[i].content = keys[i].batch < 0 ? vacant : slots[probes[i].slot];
+            }
+            #pragma unroll
+            for (int i = 0; i < count; i++) items[i] = candidate(probes[i]);
+            #pragma unroll
+            for (int i = 0; i < count; i++) found[i] = items[i] == vacant ? keys[i] : key_of(coords, items[i]);
+            #pragma unroll
+            for (int i = 0; i < count; i++) {
+                while (!(found[i] == keys[i])) {  // another voxel has the same tag
+                    step(probes[i]);
+                    items[i] = candidate(probes[i]);
+                    found[i] = items[i] == vacant ? keys[i] : key_of(coords, items[i]);
+                }
+            }
+        }
+
+        // The lowest item that has the voxel of this one.
+        __device__ __forceinline__ u32 lowest(u32 item) const {
+            u32 items[1];
+            look_up<1>({key_of(coords, item)}, items);
+            return items[0];
+        }
+    };
 ]]
 
 local INSERT = cuda [[
     await_previous();
+    let_next_start();
 
     // A thread inserts an item, by linear probing.
     const i64 row = i64(blockIdx.x) * blockDim.x + threadIdx.x;
@@ -38,11 +84,13 @@ local INSERT = cuda [[
     const Voxel voxel = key_of(${coords}, item);
     ${screen}
     if (voxel.batch < 0) return;
-    for (u32 slot = home(voxel, last_slot);; slot = (slot + 1) & last_slot) {
-        const u32 owner = atomic_compare_swap(&slots[slot], vacant, item);
-        if (owner == vacant) return;
-        if (key_of(${coords}, owner) == voxel) {  // repeated: the lowest item wins, in any order of arrival
-            atomic_min(&slots[slot], item);
+    const HashTable table = ${table};
+    const auto home = table.home(voxel);
+    for (u32 slot = home.slot;; slot = (slot + 1) & table.last_slot) {
+        const u32 content = atomic_compare_swap(&slots[slot], vacant, home.tag | item), owner = content ^ home.tag;
+        if (content == vacant) return;
+        if (owner <= table.item_mask && key_of(${coords}, owner) == voxel) {
+            atomic_min(&slots[slot], home.tag | item);  // repeated: the lowest item wins, in any order of arrival
             ${on_repeat}
             return;
         }
@@ -73,7 +121,14 @@ hash_table.USUAL = { block = 256, slack = 8 }
 ---@field screen Text? statements that may turn `voxel` away
 ---@field on_repeat Text?
 
----Fills the buffer `slots`, and defines look_up and key_of.
+---A HashTable, in CUDA.
+---@param coords string? as in Items
+---@return string
+function hash_table.cuda(coords)
+    return ("HashTable{%s, slots, u32(last_slot), u32(item_mask)}"):format(coords or "coords")
+end
+
+---Fills the buffer `slots`, and defines HashTable and key_of.
 ---@param plan Plan
 ---@param c Config
 ---@param items Items
@@ -84,6 +139,7 @@ function hash_table.insert(plan, c, items)
     plan:include(TABLE { key = items.key or ("return %s(coords, item);"):format(compact.reader(p.tensors.coords)) })
     plan:buffer("slots", "u32", slots)
     plan:argument("last_slot", slots - 1)
+    plan:argument("item_mask", items.item and (1 << 32) - 1 or expr.ceil_pow2(p.N + 1) - 1) -- so no slot is `vacant`
     plan:fill("slots", 0xff)
     plan:kernel {
         name = "conv_insert",
@@ -91,7 +147,7 @@ function hash_table.insert(plan, c, items)
         block = c.block,
         body = INSERT {
             coords = items.coords or "coords", item = items.item or "row", screen = items.screen or {},
-            on_repeat = items.on_repeat or {},
+            on_repeat = items.on_repeat or {}, table = hash_table.cuda(items.coords),
         },
     }
 end
@@ -100,8 +156,6 @@ end
 ---@param item string
 ---@param coords string? as in Items
 ---@return string
-function hash_table.lowest(item, coords)
-    return ("look_up(key_of(%s, %s), %s, slots, last_slot)"):format(coords or "coords", item, coords or "coords")
-end
+function hash_table.lowest(item, coords) return ("%s.lowest(%s)"):format(hash_table.cuda(coords), item) end
 
 return hash_table

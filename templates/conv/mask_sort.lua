@@ -35,6 +35,7 @@ local GRANULE = cuda [[
 
 local OPENING = cuda [[
     await_previous();
+    let_next_start();
     const Schedule out(schedule, ${rows});
     const u32 lane = threadIdx.x % 32, warp = threadIdx.x / 32, first = blockIdx.x * Granule::rows;
     Granule granule{u32(${rows})};
@@ -58,17 +59,25 @@ local COUNT = cuda [[
         }
     });
     if (sources > 1u << 31) report(below_minus_one);
-    for (u32 reach = 1; reach < 32; reach *= 2) sources = max(sources, warp_shuffle(sources, lane ^ reach));
-    if (lane == 0) atomic_max(&out.header[3], sources);
-]]
-
-local HEADER = cuda [[
-    const u32 words[] = {Schedule::tag, u32(${rows}), V};
-    Schedule(schedule, ${rows}).header[threadIdx.x] = threadIdx.x < 3 ? words[threadIdx.x] : 0;
+    sources = warp_max(sources);
+    if (lane == 0) sources_by_warp[i64(blockIdx.x) * Granule::warps + warp] = sources;
 ]]
 
 local LIST = cuda [[
     ${opening}
+
+    // A spare block writes the header.
+    if (blockIdx.x == out.granules) {
+        u32 sources = 0;
+        #pragma unroll 8
+        for (u32 at = threadIdx.x; at < blockIdx.x * Granule::warps; at += Granule::rows)
+            sources = max(sources, sources_by_warp[at]);
+        sources = block_max(sources);
+        const u32 at = threadIdx.x;
+        if (at < Schedule::header_words)
+            out.header[at] = at == 0 ? Schedule::tag : at == 1 ? ${rows} : at == 2 ? V : at == 3 ? sources : 0;
+        return;
+    }
 
     // Each tap's bit of the sort key.
     constexpr u32 bits = ${bits};
@@ -142,10 +151,10 @@ function strategy.build(plan, map, sort_tile)
     local granules = expr.ceil_div(rows, format.GRANULE)
     local holes = { map = map, rows = expr.cuda(rows), bits = math.min(taps, format.KEY_BITS) }
     holes.opening = OPENING(holes)
-    local function by_granule(name, body, more_words)
+    local function by_granule(name, body, more_words, more_blocks)
         plan:kernel {
             name = name,
-            grid = granules,
+            grid = granules + (more_blocks or 0),
             block = format.GRANULE,
             shared = tap_window.bytes(format.GRANULE, taps, false) + 4 * more_words,
             body = body(holes),
@@ -156,14 +165,14 @@ function strategy.build(plan, map, sort_tile)
     plan:include(GRANULE)
     plan:fault("below_minus_one", { tensor = map, complaint = "has an entry below -1" })
     plan:buffer("keyed_rows", "u64", granules * format.GRANULE)
+    plan:buffer("sources_by_warp", "u32", granules * (format.GRANULE // 32))
 
-    plan:kernel { name = "schedule_header", grid = 1, block = 64, body = HEADER(holes) }
     by_granule("schedule_count", COUNT, 0)
     scan.rows(plan, {
         name = "schedule_offsets", rows = taps,
         array = ("Schedule(schedule, %s).offsets"):format(holes.rows), length = expr.cuda(granules),
     })
-    by_granule("schedule_list", LIST, 2 * taps)
+    by_granule("schedule_list", LIST, 2 * taps, 1)
     holes.sorted = sort(plan, {
         items = "keyed_rows", count = granules * format.GRANULE, bits = holes.bits,
         segment = format.SEGMENT, tile = sort_tile or 2048,

@@ -35,13 +35,30 @@ function op.check(p) window.check("conv.neighbors", p) end
 
 op.space = hash_table.space
 
-local LOOK_UP = cuda [[
-    await_previous();
+local ENTRIES = 2 -- of the map, for each thread
 
-    // A thread for each entry of the map, so that its stores coalesce.
-    const i64 entry = i64(blockIdx.x) * blockDim.x + threadIdx.x, row = entry / ${taps};
-    if (row >= ${rows}) return;
-    neighbor[entry] = look_up(across(${read}(${outputs}, row), entry % ${taps}), coords, slots, last_slot);
+local LOOK_UP = cuda [[
+    constexpr u32 entries = ${entries}, taps = ${taps};
+
+    // Adjacent threads take adjacent entries of the map, so that their stores coalesce.
+    const u64 first = u64(blockIdx.x) * blockDim.x * entries, first_row = first / taps;
+    const u32 first_tap = first - first_row * taps;
+    Voxel keys[entries];
+    #pragma unroll
+    for (u32 i = 0; i < entries; i++) {
+        const u32 tap = first_tap + i * blockDim.x + threadIdx.x;
+        const i64 row = first_row + tap / taps;
+        keys[i] = across(row < ${rows} ? ${read}(${outputs}, row) : Voxel{-1}, tap % taps);
+    }
+
+    await_previous();
+    u32 items[entries];
+    ${table}.look_up(keys, items);
+    #pragma unroll
+    for (u32 i = 0; i < entries; i++) {
+        const i64 entry = first + i * blockDim.x + threadIdx.x;
+        if (entry < ${rows} * taps) neighbor[entry] = items[i];
+    }
 ]]
 
 function op.plan(plan, p, c)
@@ -51,11 +68,11 @@ function op.plan(plan, p, c)
     plan:include(window.across(p, not p.transposed))
     plan:kernel {
         name = "conv_look_up",
-        grid = expr.ceil_div(expr.product(p.tensors.neighbor.shape), c.block),
+        grid = expr.ceil_div(expr.product(p.tensors.neighbor.shape), c.block * ENTRIES),
         block = c.block,
         body = LOOK_UP {
             taps = window.taps(p), rows = tostring(outputs.shape[1]), outputs = outputs.name,
-            read = compact.reader(outputs),
+            read = compact.reader(outputs), entries = ENTRIES, table = hash_table.cuda(),
         },
     }
 end

@@ -10,6 +10,7 @@ local THREADS = 1 << DIGIT_BITS -- one for each digit
 local COUNT = cuda [[
     constexpr u32 digits = ${digits}, tile = ${tile};
     await_previous();
+    let_next_start();
     ${leave}
 
     // The histogram of one tile's digits.
@@ -32,11 +33,14 @@ local IN_SEGMENTS = {
         constexpr u32 tiles_per_segment = ${segment} / tile;
         const u32 first_tile = blockIdx.x / tiles_per_segment * tiles_per_segment;
         u32 all = 0, place = 0;
-        #pragma unroll 8
-        for (u32 t = first_tile; t < min(first_tile + tiles_per_segment, gridDim.x); t++) {
-            const u32 count = ${name}_counts[i64(t) * digits + threadIdx.x];
-            all += count;
-            if (t < blockIdx.x) place += count;
+        for (u32 from = first_tile, end = min(from + tiles_per_segment, gridDim.x); from < end; from += 32) {
+            const u32* const counts = ${name}_counts + i64(from) * digits + threadIdx.x;
+            #pragma unroll
+            for (u32 t = 0; t < 32; t++) {  // so many loads are in flight
+                const u32 count = t < end - from ? counts[t * digits] : 0;
+                all += count;
+                if (from + t < blockIdx.x) place += count;
+            }
         }
     ]],
 }
@@ -52,6 +56,7 @@ local WHOLE = {
 local MOVE = cuda [[
     constexpr u32 digits = ${digits}, tile = ${tile}, warps = digits / 32, rounds = tile / digits;
     await_previous();
+    let_next_start();
     ${leave}
     const u32 warp = threadIdx.x / 32;
     u32 (*const places)[digits] = (u32 (*)[digits])shared_memory();  // by warp
@@ -71,7 +76,10 @@ local MOVE = cuda [[
     u32 ranks[rounds];
     #pragma unroll
     for (u32 r = 0; r < rounds; r++) {
-        const u32 digit = (items[r] >> ${shift}) % digits, peers = warp_match(digit);
+        const u32 digit = (items[r] >> ${shift}) % digits;
+        u32 peers = ~0u;  // by ballots, as warp_match takes a turn for each distinct value
+        #pragma unroll
+        for (u32 bit = 1; bit < digits; bit *= 2) peers &= warp_ballot(digit & bit) ^ (digit & bit ? 0 : ~0u);
         ranks[r] = places[warp][digit] + lanes_before(peers);
         sync_warp();
         if (lanes_before(peers) == 0) places[warp][digit] += count_bits(peers);
@@ -120,7 +128,9 @@ return function(plan, spec)
         holes.leave = spec.unless and ("if (%s) return;"):format(spec.unless) or {}
         local function by_tile(step, body, words)
             local own = ("%s_%s_%d"):format(name, step, bit)
-            plan:kernel { name = own, grid = tiles, block = THREADS, shared = 4 * words, body = body(holes) }
+            plan:kernel {
+                name = own, grid = tiles, block = THREADS, resident = 2, shared = 4 * words, body = body(holes),
+            }
         end
         by_tile("count", COUNT, THREADS)
         if not spec.segment then
