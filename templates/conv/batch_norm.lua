@@ -22,15 +22,14 @@ function op.check(p) norm.check("conv.batch_norm", p) end
 local ADD = cuda [[
     // A thread sums the differences from its first row, so that a large mean costs f32 no digits.
     f32 origins[width] = {}, linear[width] = {}, square[width] = {};
-    each_row([&](i64 row, bool real) {
-        const Values x = read(input, input_stride0, row);
+    each_row([&](i64, const Row& row) {
         #pragma unroll
         for (u32 i = 0; i < width; i++) {
-            if (real && rows == 0) origins[i] = x[i];
-            const f32 difference = real ? x[i] - origins[i] : 0;
+            if (row.real && rows == 0) origins[i] = row.input[i];
+            const f32 difference = row.real ? row.input[i] - origins[i] : 0;
             linear[i] += difference, square[i] += difference * difference;
         }
-        rows += real;
+        rows += row.real;
     });
     #pragma unroll
     for (u32 i = 0; i < width; i++) {
@@ -46,12 +45,11 @@ local FINISH = cuda [[
 
 local NORMALIZE = cuda [[
     ${channels}
-    each_row([&](i64 row, bool real) {
-        const Values x = read(input, input_stride0, row), skipped = ${skip};
+    each_row([&](i64 n, const Row& row) {
         f32 y[width];
         #pragma unroll
-        for (u32 i = 0; i < width; i++) y[i] = real ? activate(before_activation(x, skipped, i), f32(slope)) : 0;
-        store_global(output + row * output_stride0 + column, round_vector<dtype, width>(y));
+        for (u32 i = 0; i < width; i++) y[i] = row.real ? activate(before_activation(row, i), f32(slope)) : 0;
+        store_global(output + n * output_stride0 + column, round_vector<dtype, width>(y));
     });
 ]]
 
@@ -59,9 +57,8 @@ function op.plan(plan, p)
     local statistics = p.has.statistics and "statistics" or "moments"
     norm.include_activation(plan)
     if not p.has.mean and not p.has.statistics then plan:buffer("moments", "f32", 3 * p.C) end
-    if not p.has.mean then norm.sum(plan, "conv_batch_norm", ADD, FINISH { into = statistics }) end
-    norm.map(plan, "conv_batch_norm",
-        NORMALIZE { channels = norm.read_channels(p, statistics), skip = norm.read_skip(p) })
+    if not p.has.mean then norm.sum(plan, "conv_batch_norm", { "input" }, ADD, FINISH { into = statistics }) end
+    norm.map(plan, "conv_batch_norm", { "input", "skip" }, NORMALIZE { channels = norm.read_channels(p, statistics) })
 end
 
 local MOMENTS = cuda [[

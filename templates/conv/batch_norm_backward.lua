@@ -29,16 +29,14 @@ end
 local EACH_GRADIENT = cuda [[
     ${channels}
     auto each_gradient = [&](auto visit) {
-        each_row([&](i64 row, bool real) {
-            const Values x = read(input, input_stride0, row), skipped = ${skip};
-            const Values given = read(grad_output, grad_output_stride0, row);
+        each_row([&](i64 n, const Row& row) {
             f32 g[width], h[width];
             #pragma unroll
             for (u32 i = 0; i < width; i++) {
-                g[i] = real ? pull_back(f32(given[i]), before_activation(x, skipped, i), f32(slope)) : 0;
-                h[i] = real ? (x[i] - centres[i]) * scales[i] : 0;
+                g[i] = row.real ? pull_back(f32(row.grad_output[i]), before_activation(row, i), f32(slope)) : 0;
+                h[i] = row.real ? (row.input[i] - centres[i]) * scales[i] : 0;
             }
-            visit(row, real, g, h);
+            visit(n, row.real, g, h);
         });
     };
 ]]
@@ -78,12 +76,14 @@ local MAP = cuda [[
 local STORE_SKIP = "store_global(grad_skip + row * grad_skip_stride0 + column, round_vector<dtype, width>(g));"
 
 function op.plan(plan, p)
-    local name = "conv_batch_norm_backward"
-    local opening = EACH_GRADIENT { channels = norm.read_channels(p, "statistics"), skip = norm.read_skip(p) }
+    local name, matrices = "conv_batch_norm_backward", { "input", "skip", "grad_output" }
+    local opening = EACH_GRADIENT { channels = norm.read_channels(p, "statistics") }
     norm.include_activation(plan)
     plan:buffer("means", "f32", 2 * p.C)
-    if not p.has.mean or p.has.grad_weight or p.has.grad_bias then norm.sum(plan, name, { opening, ADD }, FINISH) end
-    norm.map(plan, name, { opening, MAP { store_skip = p.has.grad_skip and STORE_SKIP or {} } })
+    if not p.has.mean or p.has.grad_weight or p.has.grad_bias then
+        norm.sum(plan, name, matrices, { opening, ADD }, FINISH)
+    end
+    norm.map(plan, name, matrices, { opening, MAP { store_skip = p.has.grad_skip and STORE_SKIP or {} } })
 end
 
 local REFERENCE = cuda [[

@@ -4,13 +4,15 @@ local cuda = require "lib.template"
 local errors = require "lib.errors"
 local expr = require "lib.expr"
 local limits = require "conv.limits"
+local lists = require "lib.lists"
 local sample_voxels = require "conv.sample_voxels"
 local tolerances = require "lib.tolerances"
 local traffic = require "lib.traffic"
 
 local norm = {}
 
-local THREADS, LEAST_ROWS, BLOCKS_PER_MULTIPROCESSOR = 256, 8, 4
+local THREADS, RESIDENT = 256, 2
+local LOADS = 8 -- that a thread has in flight, which with so few threads keeps memory busy
 local FLOATS = { "f16", "bf16", "f32" }
 
 ---For f32 and f64: the value at z, and what a gradient g becomes there.
@@ -100,16 +102,34 @@ end
 
 local LAYOUT = cuda [[
     // A block is `across` vectors wide and `down` rows high, and strides down the matrix.
-    constexpr u32 width = ${s.width}, across = ${s.across}, down = ${s.down};
+    constexpr u32 width = ${s.width}, across = ${s.across}, down = ${s.down}, batch = ${s.batch};
     using Values = Vector<dtype, width>;
     const u32 column = (blockIdx.y * across + threadIdx.x % across) * width;
-    auto each_row = [&](auto visit) {
-        #pragma unroll 4
-        for (i64 row = blockIdx.x * down + threadIdx.x / across; row < (column < C ? N : 0); row += gridDim.x * down)
-            visit(row, !has_coords || coords[4 * row] >= 0);
+
+    // A thread's vectors of a row. It reads a batch of rows before it visits any.
+    struct Row {
+        Values input, skip, grad_output;
+        bool real;
     };
-    auto read = [&](const dtype* matrix, i64 pitch, i64 row) { return load<Values>(matrix + row * pitch + column); };
+    auto each_row = [&](auto visit) {
+        const i64 stride = gridDim.x * down, end = column < C ? N : 0;
+        for (i64 first = blockIdx.x * down + threadIdx.x / across; first < end; first += batch * stride) {
+            auto index = [&](u32 i) { return ${upwards} ? N - 1 - (first + i * stride) : first + i * stride; };
+            Row batched[batch];
+            #pragma unroll
+            for (u32 i = 0; i < batch; i++) {
+                const i64 n = index(first + i * stride < N ? i : 0);  // so that no branch comes between the loads
+                ${reads}
+                batched[i].real = !has_coords || coords[4 * n] >= 0;
+            }
+            #pragma unroll
+            for (u32 i = 0; i < batch; i++)
+                if (first + i * stride < N) visit(index(i), batched[i]);
+        }
+    };
 ]]
+
+local READ = cuda "batched[i].${name} = load<Values>(${name} + n * ${name}_stride0 + column);"
 
 local CHANNELS = cuda [[
     // This thread's channels.
@@ -120,8 +140,8 @@ local CHANNELS = cuda [[
         centres[i] = ${mean}, scales[i] = 1 / sqrtf(${variance} + f32(eps));
         gains[i] = has_weight ? scales[i] * weight[c] : scales[i], offsets[i] = has_bias ? f32(bias[c]) : 0;
     }
-    auto before_activation = [&](const Values& x, const Values& skipped, u32 i) {
-        return fmaf(x[i] - centres[i], gains[i], offsets[i]) + (has_skip ? f32(skipped[i]) : 0);
+    auto before_activation = [&](const Row& row, u32 i) {
+        return fmaf(row.input[i] - centres[i], gains[i], offsets[i]) + (has_skip ? f32(row.skip[i]) : 0);
     };
 ]]
 
@@ -134,12 +154,8 @@ function norm.read_channels(p, statistics)
     return CHANNELS { mean = statistics .. "[c]", variance = statistics .. "[C + c]" }
 end
 
----The vector of `skip` in `row`, if there is one.
----@param p Problem
----@return string
-function norm.read_skip(p) return p.has.skip and "read(skip, skip_stride0, row)" or "Values{}" end
-
 local PARTS = cuda [[
+    await_stream();
     ${layout}
     f64 sums[2 * width];
     u32 rows = 0;
@@ -160,12 +176,13 @@ local PARTS = cuda [[
 ]]
 
 local FINISH = cuda [[
+    let_next_start();
     await_previous();
 
     // A warp adds the parts of one channel.
     const u32 c = blockIdx.x;
     f64 totals[3] = {};
-    #pragma unroll 4
+    #pragma unroll 8
     for (i64 part = threadIdx.x; part < row_blocks; part += 32)
         for (int i = 0; i < 3; i++) totals[i] += parts[(i < 2 ? i * C + c : 2 * C) * row_blocks + part];
     sum_each_over_lanes<32>(totals);
@@ -174,31 +191,36 @@ local FINISH = cuda [[
     ${finish}
 ]]
 
-local function layout(p)
-    local width = 16
+---For a pass that takes those of the `matrices` that the call has. The last pass goes `upwards`, and so begins with
+---the rows that are still in L2.
+local function layout(p, matrices, upwards)
+    local width, present = 16, lists.filter(matrices, function(name) return p.has[name] end)
     for _, tensor in pairs(p.tensors) do
         if tensor.present and tensor.spec.vector then width = math.min(width, tensor.width) end
     end
     local tiles = expr.ceil_div(p.C // width, 32)
     local across = expr.ceil_div(p.C // width, tiles)
-    local down, room = THREADS // across, math.max(BLOCKS_PER_MULTIPROCESSOR * p.target.multiprocessors // tiles, 1)
-    local blocks = expr.min(expr.ceil_div(p.N, down * LEAST_ROWS), room)
-    return { width = width, across = across, down = down, grid = { blocks, tiles }, threads = across * down }
+    local s = { width = width, across = across, down = THREADS // across, batch = LOADS // #present }
+    local room = math.max(RESIDENT * p.target.multiprocessors // tiles, 1)
+    s.grid, s.threads = { expr.min(expr.ceil_div(p.N, s.down * s.batch), room), tiles }, across * s.down
+    local reads = lists.map(present, function(name) return READ { name = name } end)
+    return s, LAYOUT { s = s, reads = reads, upwards = upwards }
 end
 
 ---Adds the two launches that sum.
 ---@param plan Plan
 ---@param name string
+---@param matrices string[] that a Row is to hold, where the call has them
 ---@param add Text sets `sums`: first one kind for each channel and then the other. It counts its `rows`
 ---@param finish Text takes the totals of the channel `c`: `first`, `second`, `rows` and a row's `share`
-function norm.sum(plan, name, add, finish)
+function norm.sum(plan, name, matrices, add, finish)
     local p = plan.p
-    local s = layout(p)
+    local s, code = layout(p, matrices, false)
     plan:argument("row_blocks", s.grid[1])
     plan:buffer("parts", "f64", (2 * p.C + 1) * s.grid[1])
     plan:kernel {
-        name = name .. "_sums", grid = s.grid, block = s.threads,
-        shared = 8 * (2 * s.width + 1) * s.across * (s.down + 1), body = PARTS { layout = LAYOUT { s = s }, add = add },
+        name = name .. "_sums", grid = s.grid, block = s.threads, resident = RESIDENT,
+        shared = 8 * (2 * s.width + 1) * s.across * (s.down + 1), body = PARTS { layout = code, add = add },
     }
     plan:kernel { name = name .. "_finish", grid = p.C, block = 32, body = FINISH { finish = finish } }
 end
@@ -206,11 +228,12 @@ end
 ---Adds the pass that maps the rows.
 ---@param plan Plan
 ---@param name string
+---@param matrices string[] as for norm.sum
 ---@param body Text
-function norm.map(plan, name, body)
-    local s = layout(plan.p)
-    local whole = { "await_previous();", LAYOUT { s = s }, body }
-    plan:kernel { name = name, grid = s.grid, block = s.threads, body = whole }
+function norm.map(plan, name, matrices, body)
+    local s, code = layout(plan.p, matrices, true)
+    local whole = { "await_stream();", code, body }
+    plan:kernel { name = name, grid = s.grid, block = s.threads, resident = RESIDENT, body = whole }
 end
 
 ---@param plan Plan

@@ -27,6 +27,7 @@ end
 op.space, op.tolerance, op.cost = norm.space, norm.tolerance, norm.cost
 
 local KERNEL = cuda [[
+    await_stream();
     const f32 rows = statistics[2 * C], step = ${p.cumulative} ? 1 / f32(*batches + 1) : momentum;
     sync_block();
     if (has_batches && threadIdx.x == 0) ++*batches;
