@@ -21,6 +21,9 @@ static const double CLEAR_LOSS = 1.15, NEAR_TIE = 1.005;
 /* Samples that scatter by more were disturbed. On an idle card, events alone scatter by 1 us. */
 static const double STEADY_SPREAD = 0.1, STEADY_MICROSECONDS = 2;
 
+/* Longer work reaches the card's power limit, at which its clock swings with nothing beside it. */
+static const double THROTTLED_MICROSECONDS = 1000, THROTTLED_SPREAD = 0.25;
+
 struct search {
     const struct device_scope *scope;
     const struct binding *binding;
@@ -202,6 +205,11 @@ static bool is_inherited(const struct search *search, const struct trial *trial)
     return search->request->built && trial - search->trials.items < search->request->verdicts.count;
 }
 
+static bool is_steady(struct summary summary) {
+    double usual = summary.median > THROTTLED_MICROSECONDS ? THROTTLED_SPREAD : STEADY_SPREAD;
+    return (summary.spread - usual) * summary.median <= STEADY_MICROSECONDS;
+}
+
 /* Leaves no finalists if one of them fails. */
 static kiln_status run_finals(struct search *search) {
     struct trial *finalists[FINALISTS];
@@ -229,10 +237,8 @@ static kiln_status run_finals(struct search *search) {
         struct summary summary = kiln_summarize(samples[i], ROUNDS * SAMPLES);
         finalists[i]->microseconds = summary.median;
         finalists[i]->spread = summary.spread;
-        search->disturbed |=
-            search->request->patient &&
-            (summary.spread - STEADY_SPREAD) * summary.median > STEADY_MICROSECONDS &&
-            !search->scope->device->target.simulated;
+        search->disturbed |= search->request->patient && !is_steady(summary) &&
+                             !search->scope->device->target.simulated;
         announce(search, finalists[i]);
     }
     return KILN_OK;
