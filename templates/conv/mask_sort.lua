@@ -35,7 +35,6 @@ local GRANULE = cuda [[
 
 local OPENING = cuda [[
     await_previous();
-    let_next_start();
     const Schedule out(schedule, ${rows});
     const u32 lane = threadIdx.x % 32, warp = threadIdx.x / 32, first = blockIdx.x * Granule::rows;
     Granule granule{u32(${rows})};

@@ -33,7 +33,6 @@ scan.code = cuda [[
 
 local ROWS = cuda [[
     await_previous();
-    let_next_start();
     const i64 length = ${length};
     u32* const row = ${array} + blockIdx.x * (length + 1);
     u32 total = 0;

@@ -10,7 +10,6 @@ local THREADS = 1 << DIGIT_BITS -- one for each digit
 local COUNT = cuda [[
     constexpr u32 digits = ${digits}, tile = ${tile};
     await_previous();
-    let_next_start();
     ${leave}
 
     // The histogram of one tile's digits.
@@ -56,7 +55,6 @@ local WHOLE = {
 local MOVE = cuda [[
     constexpr u32 digits = ${digits}, tile = ${tile}, warps = digits / 32, rounds = tile / digits;
     await_previous();
-    let_next_start();
     ${leave}
     const u32 warp = threadIdx.x / 32;
     u32 (*const places)[digits] = (u32 (*)[digits])shared_memory();  // by warp
