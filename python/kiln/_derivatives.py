@@ -21,6 +21,7 @@ class Plan(NamedTuple):
     steps: list[tuple[Step, dict[str, bool], list[str | None]]]  # with the outputs to ask for, and where all go
     reads: Names  # of the forward call's tensors and hints
     lacks: Names  # the inputs for which there is none
+    takes: frozenset[str]  # the outputs whose gradients any step can take
 
 
 def plan_for(signature: Signature, wanted: Names) -> Plan:
@@ -39,7 +40,10 @@ def make_plan(signature: Signature, wanted: Names) -> Plan:
             steps.append((step, asked, [made.get(own) for own in outline_of(step.problem).results(asked)]))
             needed = needed - {*made.values()} | {*step.inputs.values()}
     reads = needed - {f"grad_{name}" for name in (*wanted, *signature.output_names)}
-    return Plan(steps[::-1], tuple(sorted(reads)), tuple(name for name in wanted if f"grad_{name}" in needed))
+    lacks = tuple(name for name in wanted if f"grad_{name}" in needed)
+    taken = {name for step in signature.steps for name in step.inputs.values()}
+    takes = frozenset(name for name in signature.output_names if f"grad_{name}" in taken)
+    return Plan(steps[::-1], tuple(sorted(reads)), lacks, takes)
 
 
 def takes_tangents(signature: Signature) -> bool:
@@ -68,18 +72,24 @@ def gradients(
     for name in plan.lacks:
         raise no_gradient(signature, name)
     for name, gradient in given.items():
-        if not any(f"grad_{name}" in step.inputs.values() for step in signature.steps):
+        if name not in plan.takes:
             raise no_gradient(signature, f"its output {name}")
         known[f"grad_{name}"] = gradient
     for step, asked, destinations in plan.steps:
-        arguments = {own: known.get(name) for own, name in step.inputs.items()}
+        arguments = {}
         for own, name in step.inputs.items():
-            if arguments[own] is None and own not in step.optional:
+            arguments[own] = x = known.get(name)
+            if x is None and own not in step.optional:
                 at = signature.output_names.index(name.removeprefix("grad_"))
                 arguments[own] = zeros(call.shapes()[at], signature.outputs[at].dtype)
-        arguments |= {name: known[name] for name in step.scalars if name in signature.scalars}
-        arguments |= {own: signature.reader(name)(call.extents) for own, name in step.sizes.items()}
-        known |= {name: x for name, x in zip(destinations, run(step.problem, arguments | asked), strict=True) if name}
+        for name in step.scalars:
+            if name in signature.scalars:
+                arguments[name] = known[name]
+        for own, name in step.sizes.items():
+            arguments[own] = signature.reader(name)(call.extents)
+        for name, x in zip(destinations, run(step.problem, arguments | asked), strict=True):
+            if name:
+                known[name] = x
     return [None if name in signature.redundant else known[f"grad_{name}"] for name in wanted]
 
 

@@ -30,15 +30,20 @@ from kiln._pytorch import (
 from kiln._signatures import PLACE, Arguments
 
 
-def under_autocast(tensor: Tensor) -> bool:
-    return is_autocast_on() and not tensor.is_meta and torch.is_autocast_enabled(tensor.device.type)
+def autocast_dtype(tensor: Tensor) -> torch.dtype | None:
+    """That of the tensor's device, if autocast is on there."""
+    if not is_autocast_on() or tensor.is_meta:
+        return None
+    device = "cuda" if tensor.is_cuda else tensor.device.type
+    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
 
 
 def autocast(tensor: Tensor) -> Tensor:
     """An operand of a matrix product, as autocast would have it."""
-    if not under_autocast(tensor) or not tensor.is_floating_point() or tensor.dtype == torch.float64:
+    own, wanted = tensor.dtype, autocast_dtype(tensor)
+    if wanted is None or own == wanted or own == torch.float64 or not own.is_floating_point:
         return tensor
-    return tensor.to(torch.get_autocast_dtype(tensor.device.type))
+    return tensor.to(dtype=wanted)
 
 
 class TorchOp:
@@ -47,7 +52,7 @@ class TorchOp:
     def __init__(self, problem: str) -> None:
         self.problem, self.outline = problem, outline_of(problem)
         self._dispatcher = Dispatcher(self.outline, run)
-        self._multiplies = "tf32" in self.outline.unset
+        self._multiplies, self._dtypes = "tf32" in self.outline.unset, dict(self.outline.dtypes)
         self._title = f"kiln::{self.outline.op.replace('.', '_')}"
 
     def __repr__(self) -> str:
@@ -97,18 +102,21 @@ class TorchOp:
 
     def _autocast(self, names: Names, values: Values) -> Values:
         """Unless the op takes autocast's dtype, the tensors that must agree take the widest among theirs."""
-        dtypes = dict(self.outline.dtypes)
-        groups: dict[str, dict[str, Tensor]] = {}
-        for name, x in zip(names, values, strict=True):
-            if isinstance(x, Tensor) and name in dtypes and x.is_floating_point() and under_autocast(x):
-                groups.setdefault(dtypes[name], {})[name] = x
-        cast = {}
-        for attribute, group in groups.items():
-            widest = reduce(torch.promote_types, [x.dtype for x in group.values()])
-            for name, x in group.items():
-                if name not in self.outline.writable:
-                    cast[name] = autocast(x) if self.outline.autocast and attribute == "dtype" else x.to(widest)
-        return tuple([cast.get(name, x) if isinstance(x, Tensor) else x for name, x in zip(names, values, strict=True)])
+        cast = list(values)
+        agreeing: dict[str, list[int]] = {}
+        for at, x in enumerate(values):
+            if x is None or not (attribute := self._dtypes.get(names[at])) or not isinstance(x, Tensor):
+                continue
+            if self.outline.autocast and attribute == "dtype":
+                cast[at] = x if names[at] in self.outline.writable else autocast(x)
+            elif x.is_floating_point() and autocast_dtype(x) is not None:
+                agreeing.setdefault(attribute, []).append(at)
+        for places in agreeing.values():
+            widest = reduce(torch.promote_types, [values[at].dtype for at in places])
+            for at in places:
+                if values[at].dtype != widest and names[at] not in self.outline.writable:
+                    cast[at] = values[at].to(dtype=widest)
+        return tuple(cast)
 
     def _checked(self, names: Names, values: Values, trains: bool) -> Values:
         """Refuses what is of no use. NumPy's numbers become Python's, and lists tuples."""

@@ -29,7 +29,7 @@ from kiln._synapses import (
     learning,
     parts_of,
 )
-from kiln._torch_op import TorchOp, under_autocast
+from kiln._torch_op import TorchOp, autocast_dtype
 
 __all__ = [
     "CSR",
@@ -190,7 +190,7 @@ def gather(
     expect("post", post, Tensor)
     if not _is_plain(weight):
         weight, indices, offsets, _ = _unpack(weight, post, indices, offsets, post.shape[-1] if post.dim() else None)
-    if under_autocast(post) and isinstance(weight, Tensor):
+    if autocast_dtype(post) is not None and isinstance(weight, Tensor):
         post = post.to(weight.dtype)
     flat = post.dim() <= 2
     values = post if flat else post.flatten(0, -2), weight, indices

@@ -15,7 +15,7 @@ from kiln._contexts import HOST, contexts
 from kiln._forms import ambient
 from kiln._outlines import with_texts
 from kiln._pytorch import is_traced
-from kiln._torch_op import under_autocast
+from kiln._torch_op import autocast_dtype
 from kiln.conv._geometry import Geometry, lifted
 from kiln.conv._products import wants_schedule
 from kiln.conv._voxels import Voxels
@@ -46,7 +46,7 @@ def dtype_text(dtype: torch.dtype) -> str:
 
 
 def dtype_of_features(weight: Tensor) -> str:
-    return dtype_text(torch.get_autocast_dtype(weight.device.type) if under_autocast(weight) else weight.dtype)
+    return dtype_text(autocast_dtype(weight) or weight.dtype)
 
 
 def tables(geometry: Geometry, level: Level) -> Iterator[str]:

@@ -25,8 +25,7 @@ def setting(groups: int) -> str | None:
 
 
 def is_tiled(weight: Tensor, groups: int) -> bool:
-    shape = weight.shape
-    return groups == 1 or (shape[-1] % LEAST_TILE == 0 and shape[0] % (groups * LEAST_TILE) == 0)
+    return groups == 1 or (weight.shape[-1] % LEAST_TILE == 0 and weight.shape[0] % (groups * LEAST_TILE) == 0)
 
 
 def wants_schedule(weight: Tensor, groups: int, trains: bool) -> bool:

@@ -136,11 +136,13 @@ class Voxels:
         return found
 
     def _holds(self, found: Shortcut) -> bool:
-        sources = self.coords, found.map.neighbor, found.outputs and found.outputs.coords
-        for now, then, known in zip(sources, found.tensors, found.versions, strict=False):
-            if now is not then or version(then) != known:
-                return False
-        return not (found.map._watch.on_gpu and torch.cuda.is_current_stream_capturing())
+        _, map, outputs, tensors, versions = found
+        return (
+            (self.coords is tensors[0] and version(tensors[0]) == versions[0])
+            and (map.neighbor is tensors[1] and version(tensors[1]) == versions[1])
+            and (outputs is None or (outputs.coords is tensors[2] and version(tensors[2]) == versions[2]))
+            and not (map._watch.on_gpu and torch.cuda.is_current_stream_capturing())
+        )
 
     def _rows(self) -> Rows:
         """Forgets all that was made of other coordinates."""
