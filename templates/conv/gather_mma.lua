@@ -118,7 +118,9 @@ return {
             pieces = c.tile_m / s.source_piece + c.tile_n / s.weight_piece, rows_from_l2 = 0.45 * c.tile_m + c.tile_n,
         }, blocks)
         local tiles = math.ceil(taps * g.depth / c.tile_k)
-        return tiles * tile * fitted(1) + fitted(5300) + fitted(0.28) * blocks * c.tile_m * c.tile_n
+        local splits_sectors = g.depth * p.tensors[g.source].size % 32 > 0 -- which two stages then both fetch
+        tile = tile * (splits_sectors and fitted(1.5) or fitted(1))
+        return tiles * tile + fitted(5300) + fitted(0.28) * blocks * c.tile_m * c.tile_n
     end,
 
     body = function(plan, _, holes)

@@ -198,14 +198,12 @@ local function estimate(p, c)
     return (scans(c) and scan_cycles or chunked_cycles)(p, c, sequences * p.H, length)
 end
 
-local function needs_timing(_, c) return pieces.splits(c) end
-
 local function space(...)
     local knobs = {}
     for _, list in ipairs { ... } do
         table.move(list, 1, #list, #knobs + 1, knobs)
     end
-    return { version = 1, knobs = knobs, legal = legal, estimate = estimate, needs_timing = needs_timing }
+    return { version = 1, knobs = knobs, legal = legal, estimate = estimate }
 end
 
 ---@type table<string, Space>

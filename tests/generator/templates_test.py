@@ -152,6 +152,15 @@ class Source(Case):
         self.write("ops/mine/op.lua", OP % (lua, ""))
         self.assertEqual(self.source("mine.op", "--ops", "ops").count("constexpr int q"), 1)
 
+    def test_a_config_that_needs_timing_is_no_default(self):
+        space = """op.space = {
+            version = 1, knobs = { { "n", { 1, 2, 3 } } },
+            estimate = function(_, c) return -c.n end, needs_timing = function(_, c) return c.n == 3 end,
+        }
+        return op"""
+        self.write("ops/mine/op.lua", (OP % ("", "")).replace("return op", space))
+        self.assertEqual(self.report("emit", "mine.op", "--ops", "ops")["config"], "n=2")
+
     def test_a_loop_takes_no_name_that_an_op_might_want(self):
         lua = """plan:argument("first", 2) plan:argument("step", 3)
             plan:loop { name = "l", over = { "i < 1" }, body = "y(i) = first + step;" }"""

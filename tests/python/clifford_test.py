@@ -154,7 +154,8 @@ class Networks(Case):
         self.assertLess(max(losses[-3:]), 0.5 * losses[0])
 
     def test_lgatrs_own_layers(self):
-        lgatr = pytest.importorskip("lgatr", "2")
+        with torch.device("cpu"):  # it cannot be imported under another default
+            lgatr = pytest.importorskip("lgatr", "2")
         theirs = original("bilinear", 4, 1).double()
         x, scalars = noise(2, 3, 4, 16, dtype=torch.float64), torch.randn(2, 3, 1, dtype=torch.float64)
         gate = lgatr.layers.mlp.nonlinearities.ScalarGatedNonlinearity("gelu")

@@ -70,9 +70,9 @@ class Configs(FamilyConfigs):
         self.check("step B=5 pool=4 T=3 H=2 K=128 V=72 dtype=bf16 with=slots")
         self.check("step B=3 pool=3 T=1 H=6 K=256 V=248 dtype=f16 erase_dtype=f32 with=slots config=ahead=4", 1)
 
-    def test_a_split_serves_only_once_it_is_timed(self):
-        """By its estimate it would be the default here."""
-        self.assertIn("strategy=chunked", self.report("emit", "gdn2.forward", "B=1", "T=32768", "H=4")["config"])
+    def test_a_sequence_is_split_by_default_only_where_the_card_would_be_idle(self):
+        for shape, strategy in ("B=1 T=32768 H=4", "split"), ("B=8 T=4096 H=16", "chunked"):
+            self.assertIn(f"strategy={strategy}", self.report("emit", "gdn2.forward", *shape.split())["config"])
 
     def test_defaults_fit_every_card(self):
         for arch in "sm_80", "sm_86", "sm_90a", "sm_120":

@@ -25,7 +25,7 @@ STRATEGIES = {
         "split,warps=2,columns=32,fused=false,feeders=2,stages=3,pieces=32",
         "chunked,warps=2,columns=16,fused=true,feeders=2,stages=3",
     ),
-    "cuda": ("scan", *(f"{it},fused={fused}" for fused in (False, True) for it in ("split,pieces=32", "chunked"))),
+    "cuda": ("scan", *(f"{it},fused={fused}" for fused in ("false", "true") for it in ("split,pieces=32", "chunked"))),
 }[DEVICE]
 SIM = DEVICE == "sim"
 TWO_STRATEGIES, SPLIT, FUSED = (STRATEGIES[:2], STRATEGIES[1:2], STRATEGIES[2:]) if SIM else [STRATEGIES] * 3
