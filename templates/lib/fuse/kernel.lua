@@ -23,8 +23,14 @@ local TEAM = cuda [[
         #pragma unroll
         for (u32 reach = apart; reach < end && reach < 32; reach *= 2)
             x = fold(x, warp_shuffle(x, threadIdx.x ^ reach));
-        if constexpr (end > step) {
-            T* const all = (T*)shared_memory();
+        T* const all = (T*)shared_memory();
+        if constexpr (apart == 1 && lanes > 32) {  // a lane takes each warp's result, and the warp folds again
+            constexpr u32 warps = lanes / 32;
+            sync_block();
+            if (threadIdx.x % 32 == 0) all[threadIdx.x / 32] = x;
+            sync_block();
+            return over_team<warps, 1>(all[threadIdx.x / lanes * warps + threadIdx.x % warps], fold);
+        } else if constexpr (end > step) {
             sync_block();
             all[threadIdx.x] = x;
             sync_block();
