@@ -45,8 +45,9 @@ def commands(build: Path, scans: Path | None, scratch: Path) -> dict[str, list[C
             *(tune(f"clifford.{op} B=4096 F=512 dtype=f32") for op in ("linear", "fc_product")),
             *(tune(f"gdn2.{GDN2_OPS[0]} {case} dtype=bf16 config=strategy=scan", "quick") for case in GDN2_CASES),
         ],
-        "model": [script("unet", *way, "--offline", scratch / "unet.db", *scenes) for way in (["--on-purpose"], [])],
+        "model": [script("unet", *scenes)],
         "graphs": [script("graphs", *scenes)],
+        "model_on_purpose": [script("unet", "--on-purpose", *scenes)],
         "host": [
             [build / "bench_host", scratch / "new.db"],
             tune("conv.forward N=100000 Ci=128", "quick"),

@@ -8,7 +8,6 @@ import random
 import time
 from functools import partial
 from itertools import accumulate
-from pathlib import Path
 
 import scenes
 import torch
@@ -59,25 +58,28 @@ class Training:
         return min(once() for _ in range(5)) / 1e3
 
 
-def train(training: Training, frames: list[int], minutes: float, offline: Path | None) -> None:
+def train(training: Training, frames: list[int], minutes: float) -> None:
     began = time.perf_counter()
     print(f"first step: {training.times(frames[:1])[0]:.1f} s, {kiln.stats().compiled} sources")
-    early = training.times(frames[1:])
-    print(f"next {len(early)} steps: {sum(early):.1f} s, the longest {max(early):.2f} s", flush=True)
+    time_steps(training, frames[1:])
     while time.perf_counter() < began + 60 * minutes:
         training.step(random.choice(frames))
-    reached = training.kernel_time(frames[0])
-    print(f"after {time.perf_counter() - began:.0f} s: {reached:.2f} ms in Kiln's kernels, {kiln.stats()}", flush=True)
-    if not offline:
-        return
-    kiln.configure(database=offline, mode="nearest")
+    print(f"after {time.perf_counter() - began:.0f} s: {training.kernel_time(frames[0]):.2f} ms in Kiln's kernels")
+
+
+def tune_on_purpose(training: Training, frames: list[int]) -> None:
+    """The first frame's winners then serve all, with no tuning beside the steps."""
+    taken = seconds(lambda: kiln.tune(partial(training.step, frames[0]), progress=lambda _: None))
+    print(f"kiln.tune(step): {taken:.0f} s, {kiln.stats()}")
+    kiln.configure(mode="nearest")
     training.times(frames[:WARMING])
-    best = training.kernel_time(frames[0])
-    print(
-        f"with the offline winners: {best:.2f} ms, so the kernels took {reached / best:.3f} times as long", flush=True
-    )
-    late = sum(training.times(frames[1:]))
-    print(f"those steps with no tuning beside them: {late:.1f} s, so they took {sum(early) / late:.2f} times as long")
+    time_steps(training, frames[1:])
+    print(f"{training.kernel_time(frames[0]):.2f} ms in Kiln's kernels")
+
+
+def time_steps(training: Training, frames: list[int]) -> None:
+    times = training.times(frames)
+    print(f"{len(times)} steps: {sum(times):.1f} s, the longest {max(times):.2f} s", flush=True)
 
 
 def main() -> None:
@@ -86,8 +88,7 @@ def main() -> None:
     parser.add_argument("--widths", type=int, nargs=9, default=WIDTHS)
     parser.add_argument("--steps", type=int, default=500, help="that are timed, after the first")
     parser.add_argument("--minutes", type=float, default=5, help="of training in all; 0 stops after those steps")
-    parser.add_argument("--on-purpose", action="store_true", help="time kiln.tune(step) instead")
-    parser.add_argument("--offline", type=Path, help="a database that --on-purpose fills, to compare the rest with")
+    parser.add_argument("--on-purpose", action="store_true", help="tune first, by kiln.tune(step), for comparison")
     options = parser.parse_args()
 
     start()
@@ -97,12 +98,11 @@ def main() -> None:
     sizes = [
         round(FEWEST_VOXELS * math.pow(len(coords) / FEWEST_VOXELS, random.random())) for _ in range(options.steps)
     ]
+    frames = [len(coords) // 2, *sizes]
     if options.on_purpose:
-        kiln.configure(database=options.offline)
-        taken = seconds(lambda: kiln.tune(partial(training.step, len(coords) // 2), progress=lambda _: None))
-        print(f"kiln.tune(step): {taken:.0f} s, {kiln.stats()}")
+        tune_on_purpose(training, frames)
     else:
-        train(training, [len(coords) // 2, *sizes], options.minutes, options.offline)
+        train(training, frames, options.minutes)
 
 
 if __name__ == "__main__":
