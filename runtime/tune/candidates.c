@@ -7,11 +7,13 @@
 #include <limits.h>
 #include <math.h>
 #include <string.h>
+#include <sys/param.h>
 
 enum { LEADERS = 3, MOST_TRIALS = 192, NEIGHBOURING_BUCKETS = 2 };
 
-/* A first pass starts with so much of the ranking, and climbs within so much. */
-enum { FIRST_PASS_TOP = 8, FIRST_PASS_REACH = 128 };
+/* A first pass starts with the top of the ranking. It climbs only so far down that, and farther as
+ * its leader's rank shows the ranking to be off. */
+enum { FIRST_PASS_TOP = 8, FIRST_PASS_REACH = 128, REACH_PER_RANK = 4 };
 
 /* How much of the ranking a search starts with. */
 static const int TOP_RANKED[] = {
@@ -150,7 +152,8 @@ bool kiln_candidates_extend(struct candidates *candidates, const struct trials *
              rank < candidates->ranked.count && candidates->queue.count - before < room; rank++)
             enqueue(candidates, rank);
     int reach = candidates->ranked.count;
-    if (candidates->first_pass && reach > FIRST_PASS_REACH) reach = FIRST_PASS_REACH;
+    if (candidates->first_pass && leader)
+        reach = MIN(reach, FIRST_PASS_REACH + REACH_PER_RANK * rank_of(candidates, leader->config));
     for (int place = 0; leader && place < leaders; place++) {
         for (int rank = 0; rank < reach && candidates->queue.count - before < room; rank++)
             if (one_knob_apart(leader->config, candidates->ranked.items[rank]))
