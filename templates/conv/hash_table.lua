@@ -116,7 +116,7 @@ hash_table.USUAL = { block = 256, slack = 8 }
 ---@field coords string? a buffer in place of that tensor
 ---@field key Text? the body of key_of
 ---@field planes integer? items of each row
----@field item string? the number of that of `row` in the plane blockIdx.y
+---@field item string? the number of that of `row` in the plane blockIdx.y. Such items have no tags
 ---@field distinct Int? a bound on their voxels, if that is not N
 ---@field screen Text? statements that may turn `voxel` away
 ---@field on_repeat Text?
@@ -139,7 +139,8 @@ function hash_table.insert(plan, c, items)
     plan:include(TABLE { key = items.key or ("return %s(coords, item);"):format(compact.reader(p.tensors.coords)) })
     plan:buffer("slots", "u32", slots)
     plan:argument("last_slot", slots - 1)
-    plan:argument("item_mask", items.item and (1 << 32) - 1 or expr.ceil_pow2(p.N + 1) - 1) -- so no slot is `vacant`
+    -- No row's number is all ones, so a filled slot never reads as `vacant`.
+    plan:argument("item_mask", items.item and (1 << 32) - 1 or expr.ceil_pow2(p.N + 1) - 1)
     plan:fill("slots", 0xff)
     plan:kernel {
         name = "conv_insert",

@@ -35,7 +35,7 @@ local IN_SEGMENTS = {
         for (u32 from = first_tile, end = min(from + tiles_per_segment, gridDim.x); from < end; from += 32) {
             const u32* const counts = ${name}_counts + i64(from) * digits + threadIdx.x;
             #pragma unroll
-            for (u32 t = 0; t < 32; t++) {  // so many loads are in flight
+            for (u32 t = 0; t < 32; t++) {  // all 32 loads are in flight at once
                 const u32 count = t < end - from ? counts[t * digits] : 0;
                 all += count;
                 if (from + t < blockIdx.x) place += count;
