@@ -87,9 +87,9 @@ def gradients(
                 arguments[name] = known[name]
         for own, name in step.sizes.items():
             arguments[own] = signature.reader(name)(call.extents)
-        for name, x in zip(destinations, run(step.problem, arguments | asked), strict=True):
-            if name:
-                known[name] = x
+        for destination, x in zip(destinations, run(step.problem, arguments | asked), strict=True):
+            if destination:
+                known[destination] = x
     return [None if name in signature.redundant else known[f"grad_{name}"] for name in wanted]
 
 

@@ -1,7 +1,7 @@
 /* An op's estimate finds the right region of its space, but seldom the best point in it. So a
  * normal search starts from the top of the ranking and then climbs: it tries every config that is
  * one knob away from one of the leaders, until none of those is left. A brief one does the same
- * while its time lasts. A first pass takes a third of the compiles, and mostly ends within 1% of that. */
+ * while its time lasts. A first pass takes a third of the compiles, and mostly ends within 1%. */
 #include "runtime/tune/candidates.h"
 
 #include <limits.h>
