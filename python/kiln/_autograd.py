@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from itertools import compress
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -15,6 +16,7 @@ from kiln._pytorch import direct_apply
 from kiln._signatures import Arguments, Call, Extents, Signature
 
 Context = Any  # autograd's, which takes any attribute
+Picker = Callable[[Sequence[Any]], Sequence[Any]]  # from a call's inputs and then its outputs
 
 in_function = ContextVar("in_function", default=False)  # `Transformed` is taking care of tangents
 
@@ -26,14 +28,20 @@ class Entry(NamedTuple):
     signature: Signature
     names: Names  # of the inputs of the autograd function
     kept: Names
-    places: list[int]  # of those, among the inputs and then the outputs
-    scalars: list[int]  # the places of those
+    pick_kept: Picker
+    pick_scalars: Picker
+
+
+def picker(places: list[int]) -> Picker:
+    if len(places) > 1:
+        return itemgetter(*places)
+    return itemgetter(slice(places[0], places[0] + 1) if places else slice(0))
 
 
 def entry_for(run: Run, signature: Signature, names: Names, kept: Names) -> Entry:
     places = {name: at for at, name in enumerate(names + signature.output_names)}
-    scalars = [places[name] for name in signature.scalars]
-    return Entry(run, signature, names, kept, [places[name] for name in kept], scalars)
+    pickers = (picker([places[name] for name in wanted]) for wanted in (kept, signature.scalars))
+    return Entry(run, signature, names, kept, *pickers)
 
 
 def least_entry(run: Run, signature: Signature, names: Names, needs: Sequence[bool]) -> Entry:
@@ -42,15 +50,14 @@ def least_entry(run: Run, signature: Signature, names: Names, needs: Sequence[bo
 
 def record(ctx: Context, entry: Entry, extents: Extents, everything: Sequence[Any]) -> None:
     """`everything` is the inputs and then the outputs."""
-    pick = everything.__getitem__
     ctx.set_materialize_grads(False)
-    ctx.save_for_backward(*map(pick, entry.places))
-    ctx.kiln = entry, extents, *map(pick, entry.scalars)
+    ctx.save_for_backward(*entry.pick_kept(everything))
+    ctx.kiln = entry, extents, entry.pick_scalars(everything)
 
 
 def play_back(ctx: Context, needs: Sequence[bool], grads: Sequence[Tensor | None]) -> list[Tensor | None]:
     """The gradient of each of the first inputs, or None."""
-    (run, signature, names, kept, *_), extents, *scalars = ctx.kiln
+    (run, signature, names, kept, *_), extents, scalars = ctx.kiln
     given = {name: grad for name, grad in zip(signature.output_names, grads, strict=False) if grad is not None}
     if not given:
         return [None] * len(needs)
@@ -117,7 +124,7 @@ class Transformed(torch.autograd.Function):
         entry = entry_for(it.run, signature, (*it.names, *it.numbers), kept)
         everything = *tensors, *it.numbers.values(), *output
         record(ctx, entry, it.call.extents, everything)
-        ctx.save_for_forward(*[everything[at] for at in entry.places])  # vmap needs the same tensors for both
+        ctx.save_for_forward(*entry.pick_kept(everything))  # vmap needs the same tensors for both
 
     @staticmethod
     def backward(ctx: Context, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
