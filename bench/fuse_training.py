@@ -117,12 +117,15 @@ def whole_sum() -> None:
 
 
 def main() -> None:
-    Parser(__doc__).parse_args()
+    parser = Parser(__doc__)
+    parser.add_cases([*blocks(), "sum"])
+    cases = parser.parse_args().cases
     torch.set_default_device("cuda")
     start()
-    ratios = [speed_up(name, block) for name, block in blocks().items()]
-    print(f"geometric mean {statistics.geometric_mean(ratios):.2f}x, worst {min(ratios):.2f}x")
-    whole_sum()
+    if ratios := [speed_up(name, block) for name, block in blocks().items() if name in cases]:
+        print(f"geometric mean {statistics.geometric_mean(ratios):.2f}x, worst {min(ratios):.2f}x")
+    if "sum" in cases:
+        whole_sum()
 
 
 if __name__ == "__main__":
