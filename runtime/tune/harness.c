@@ -6,6 +6,7 @@
 #include "runtime/launch/loader.h"
 #include "runtime/tune/guard.h"
 
+#include <float.h>
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
@@ -311,6 +312,8 @@ kiln_status kiln_harness_census(struct harness *harness, struct census *census) 
         census->unwritten += found.poisoned - (double)gaps;
         if (kiln_dtype_is_float(slot->compare_as))
             census->not_finite += found.not_finite - found.poisoned;
+        double least_normal = slot->compare_as == KILN_F16 ? 0x1p-14 : FLT_MIN;
+        census->underflows |= found.largest > 0 && found.largest < least_normal;
     }
     return KILN_OK;
 }

@@ -20,10 +20,11 @@ const struct frame *kiln_harness_frame(const struct harness *harness);
 /* Runs a program, or the op's reference if it is NULL, and takes its outputs as the right ones. */
 kiln_status kiln_harness_expect(struct harness *harness, const struct program *program);
 
-/* Counts of the outputs' elements, after kiln_harness_expect. */
+/* What the outputs' elements are like, after kiln_harness_expect. */
 struct census {
     double unwritten;  /* which still hold their poison */
     double not_finite; /* of the others */
+    bool underflows;   /* an output's values are all subnormal, so rounding outweighs them */
 };
 kiln_status kiln_harness_census(struct harness *harness, struct census *census);
 

@@ -51,12 +51,13 @@ static kiln_status expect_reference(struct verifier *verifier, const char *confi
 }
 
 /* The others could share a hole in the anchor's outputs, so only the reference can excuse one. If
- * both overflow on the caller's inputs, those would hide errors. */
+ * both overflow on the caller's inputs, those would hide errors. An underflow would feign some. */
 static kiln_status set_anchor(struct verifier *verifier, const char *config,
                               const struct program *program) {
     struct census own, excused;
     KILN_TRY(kiln_harness_expect(verifier->full, program));
     KILN_TRY(kiln_harness_census(verifier->full, &own));
+    if (own.underflows && verifier->on_given) return turn_to_sample(verifier);
     if (own.unwritten > 0 || (own.not_finite > 0 && verifier->on_given)) {
         KILN_TRY(expect_reference(verifier, config));
         KILN_TRY(kiln_harness_census(verifier->full, &excused));

@@ -4,6 +4,7 @@
 
 #include "base/error.h"
 
+#include <float.h>
 #include <math.h>
 
 static const char PROBLEM[] = "test.segments T=100 S=10";
@@ -171,6 +172,9 @@ static void unfit_inputs_fail_no_right_config_and_hide_no_wrong_one(void **state
 
     width[7] = COLUMNS;
     for (int r = 0; r < ROWS; r++) x[r * COLUMNS + 9] = 1e6F, x[r * COLUMNS + 30] = -1e6F;
+    assert_only_wrong_sums_fail("test.sums", x, width);
+
+    for (int i = 0; i < ROWS * COLUMNS; i++) x[i] = FLT_TRUE_MIN * (float)(i % 3);
     assert_only_wrong_sums_fail("test.sums", x, width);
 }
 

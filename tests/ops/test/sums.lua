@@ -1,5 +1,5 @@
 -- The sums of rows, less their means if `centered`, which leaves nothing but rounding. The ways `forward` and
--- `backward` are right, though they round differently, and differ on a NaN or on a `width` out of range.
+-- `backward` are right, though they round differently, and differ on a NaN, a subnormal or a `width` out of range.
 local cuda = require "lib.template"
 local expr = require "lib.expr"
 local perturb = require "lib.perturb"
@@ -14,9 +14,10 @@ local KERNEL = cuda [[
     for (int c = 0; ${centered} && c < count; c++) mean += x[r * 50 + c] / count;
     for (int c = way == short_when_large && r == 100; c < count; c++) {
         const f32 term = x[r * 50 + (way == backward ? count - 1 - c : c)] - mean;
-        sum += way == backward && term != term ? 0 : way == skewed ? term + (${centered} ? 1e-4f : 1e-4f * term) : term;
+        if (way == backward) sum += term != term ? 0 : term / 2;
+        else sum += way == skewed ? term + (${centered} ? 1e-4f : 1e-4f * term) : term;
     }
-    y[r] = sum;
+    y[r] = way == backward ? 2 * sum : sum;
 ]]
 
 local REFERENCE = cuda [[
