@@ -98,7 +98,8 @@ def main() -> None:
             "neighbours": float((layer.neighbor >= 0).sum() / len(layer.input)),
             "schedule_mb": len(layer.schedule) / 1e6,
         }
-        show(case, {**sizes, **cold_medians({"map_us": layer.mapping, "schedule_us": layer.scheduling})})
+        tables: dict[str, Work] = {"map_us": layer.mapping, "schedule_us": layer.scheduling, "both_us": layer.build}
+        show(case, {**sizes, **cold_medians(tables)})
         for name, best in zip(RESULTS, BEST_PEER[case], strict=True):
             figures = measure(layer, name, options)
             show(f"  {name}", figures)

@@ -24,6 +24,10 @@ class Layer:
         self.weight = torch.randn(channels, TAPS, channels, dtype=dtype, device="cuda") / (TAPS * channels) ** 0.5
         self.bias = torch.randn(channels, dtype=dtype, device="cuda")
 
+    def build(self) -> None:
+        self.mapping()
+        self.scheduling()
+
     def arguments(self, name: str, scheduled: bool = True) -> dict[str, torch.Tensor]:
         """The tensors of a pass, with a new result that is all NaN."""
         tensors = {

@@ -7,21 +7,34 @@ from types import ModuleType
 from typing import Any, NamedTuple
 
 from kiln._outlines import Names, outline_of
-from kiln._signatures import Arguments, Call, Signature, Step
+from kiln._signatures import Arguments, Call, Extents, Signature, Step
 
 Array = Any  # a framework's
 Run = Callable[[str, Arguments], Any]  # calls a problem, and gives its outputs in order
 
 TANGENT = "tangent_"  # before an input's name, where a dual op takes its tangent
+ASKED = "@"  # the source of True, by which a step asks for an optional output
+
+
+class Stage(NamedTuple):
+    """A step as a plan takes it."""
+
+    problem: str
+    names: Names
+    sources: Names  # of the values that go by those
+    destinations: list[str | None]
 
 
 class Plan(NamedTuple):
     """The part of a gradient that some inputs need."""
 
-    steps: list[tuple[Step, dict[str, bool], list[str | None]]]  # with the outputs to ask for, and where all go
+    stages: list[Stage]
     reads: Names  # of the forward call's tensors and hints
     lacks: Names  # the inputs for which there is none
-    takes: frozenset[str]  # the outputs whose gradients any step can take
+    takes: dict[str, str]  # the outputs whose gradients any step can take, and the names of those
+    requires: dict[str, int]  # the gradients that a step cannot do without, and their outputs' places
+    sizes: dict[str, Callable[[Extents], Any]]
+    results: list[str | None]
 
 
 def plan_for(signature: Signature, wanted: Names) -> Plan:
@@ -30,20 +43,31 @@ def plan_for(signature: Signature, wanted: Names) -> Plan:
     return plan
 
 
+def stage_of(signature: Signature, step: Step, made: Mapping[str, str]) -> Stage:
+    asked = {own: True for own in made if own in step.optional}
+    sources = step.inputs | {name: name for name in step.scalars if name in signature.scalars}
+    sources |= {own: f"@{name}" for own, name in step.sizes.items()} | dict.fromkeys(asked, ASKED)
+    destinations = [made.get(own) for own in outline_of(step.problem).results(asked)]
+    return Stage(step.problem, tuple(sources), tuple(sources.values()), destinations)
+
+
 def make_plan(signature: Signature, wanted: Names) -> Plan:
-    wanted = tuple(name for name in wanted if name not in signature.redundant)
-    needed, steps = {f"grad_{name}" for name in wanted}, []
+    results = [None if name in signature.redundant else f"grad_{name}" for name in wanted]
+    places = {f"grad_{name}": at for at, name in enumerate(signature.output_names)}
+    needed, stages, sizes = {name for name in results if name}, [], {}
+    requires: dict[str, int] = {}
     for step in reversed(signature.steps):
-        made = {own: name for own, name in step.outputs.items() if name in needed}
-        if made:
-            asked = {own: True for own in made if own in step.optional}
-            steps.append((step, asked, [made.get(own) for own in outline_of(step.problem).results(asked)]))
+        if made := {own: name for own, name in step.outputs.items() if name in needed}:
+            stages.append(stage_of(signature, step, made))
+            requires = {name: at for name, at in requires.items() if name not in made.values()}
+            requires |= {it: places[it] for own, it in step.inputs.items() if it in places and own not in step.optional}
+            sizes |= {f"@{name}": signature.reader(name) for name in step.sizes.values()}
             needed = needed - {*made.values()} | {*step.inputs.values()}
-    reads = needed - {f"grad_{name}" for name in (*wanted, *signature.output_names)}
-    lacks = tuple(name for name in wanted if f"grad_{name}" in needed)
+    reads = tuple(sorted(name for name in needed if name not in results and name not in places))
+    lacks = tuple(name for name, result in zip(wanted, results, strict=True) if result in needed)
     taken = {name for step in signature.steps for name in step.inputs.values()}
-    takes = frozenset(name for name in signature.output_names if f"grad_{name}" in taken)
-    return Plan(steps[::-1], tuple(sorted(reads)), lacks, takes)
+    takes = {name: f"grad_{name}" for name in signature.output_names if f"grad_{name}" in taken}
+    return Plan(stages[::-1], reads, lacks, takes, requires, sizes, results)
 
 
 def takes_tangents(signature: Signature) -> bool:
@@ -68,29 +92,24 @@ def gradients(
 ) -> list[Array]:
     """Those of the `wanted` inputs, from those `given` for some outputs. `saved` has scalars and the plan's reads."""
     signature = call.signature
-    plan, known = plan_for(signature, wanted), dict(saved)
-    for name in plan.lacks:
+    stages, _, lacks, takes, requires, sizes, results = plan_for(signature, wanted)
+    known: dict[str | None, Any] = {ASKED: True}
+    known.update(saved.items())
+    for name in lacks:
         raise no_gradient(signature, name)
     for name, gradient in given.items():
-        if name not in plan.takes:
+        if name not in takes:
             raise no_gradient(signature, f"its output {name}")
-        known[f"grad_{name}"] = gradient
-    for step, asked, destinations in plan.steps:
-        arguments = {}
-        for own, name in step.inputs.items():
-            arguments[own] = x = known.get(name)
-            if x is None and own not in step.optional:
-                at = signature.output_names.index(name.removeprefix("grad_"))
-                arguments[own] = zeros(call.shapes()[at], signature.outputs[at].dtype)
-        for name in step.scalars:
-            if name in signature.scalars:
-                arguments[name] = known[name]
-        for own, name in step.sizes.items():
-            arguments[own] = signature.reader(name)(call.extents)
-        for destination, x in zip(destinations, run(step.problem, arguments | asked), strict=True):
-            if destination:
-                known[destination] = x
-    return [None if name in signature.redundant else known[f"grad_{name}"] for name in wanted]
+        known[takes[name]] = gradient
+    for name, at in requires.items():
+        if name not in known:
+            known[name] = zeros(call.shapes()[at], signature.outputs[at].dtype)
+    for name, read in sizes.items():
+        known[name] = read(call.extents)
+    for problem, names, sources, destinations in stages:
+        made = run(problem, dict(zip(names, map(known.get, sources), strict=True)))
+        known.update(zip(destinations, made, strict=True))
+    return [name and known[name] for name in results]
 
 
 def tangents(call: Call, arguments: Arguments, given: Mapping[str, Array], run: Run) -> list[Array]:

@@ -27,7 +27,9 @@ from kiln._pytorch import (
     is_watched,
     past_default_device,
 )
-from kiln._signatures import PLACE, Arguments
+from kiln._signatures import PLACE, SHORT_NAMES, Arguments
+
+INTEGERS = SHORT_NAMES[: SHORT_NAMES.index("f16")]
 
 
 def autocast_dtype(tensor: Tensor) -> torch.dtype | None:
@@ -52,7 +54,8 @@ class TorchOp:
     def __init__(self, problem: str) -> None:
         self.problem, self.outline = problem, outline_of(problem)
         self._dispatcher = Dispatcher(self.outline, run)
-        self._multiplies, self._dtypes = "tf32" in self.outline.unset, dict(self.outline.dtypes)
+        self._multiplies = "tf32" in self.outline.unset
+        self._dtypes = {name: dtype for name, dtype in self.outline.dtypes if dtype not in INTEGERS}
         self._title = f"kiln::{self.outline.op.replace('.', '_')}"
 
     def __repr__(self) -> str:
@@ -71,7 +74,7 @@ class TorchOp:
 
     def apply(self, names: Names, values: Values) -> Sequence[Tensor]:
         """The same, for the families. A name may come twice if one of its values is text."""
-        if is_autocast_on():
+        if self._dtypes and is_autocast_on():
             values = self._autocast(names, values)
         trains = is_grad_enabled() and any_requires_grad(*values) if not is_dynamo_compiling() else None
         if trains is None or is_watched():
@@ -104,14 +107,16 @@ class TorchOp:
         """Unless the op takes autocast's dtype, the tensors that must agree take the widest among theirs."""
         cast = list(values)
         agreeing: dict[str, list[int]] = {}
-        for at, x in enumerate(values):
-            if x is None or not (attribute := self._dtypes.get(names[at])) or not isinstance(x, Tensor):
+        for at, attribute in enumerate(map(self._dtypes.get, names)):
+            if not attribute or not isinstance(x := values[at], Tensor):
                 continue
             if self.outline.autocast and attribute == "dtype":
                 cast[at] = x if names[at] in self.outline.writable else autocast(x)
-            elif x.is_floating_point() and autocast_dtype(x) is not None:
+            elif x.is_floating_point():
                 agreeing.setdefault(attribute, []).append(at)
         for places in agreeing.values():
+            if len(places) == 1 or autocast_dtype(values[places[0]]) is None:
+                continue
             widest = reduce(torch.promote_types, [values[at].dtype for at in places])
             for at in places:
                 if values[at].dtype != widest and names[at] not in self.outline.writable:

@@ -4,7 +4,6 @@ local cuda = require "lib.template"
 local errors = require "lib.errors"
 local format = require "conv.schedule_format"
 local gather = require "conv.gather"
-local groups = require "conv.groups"
 local layer = require "conv.layer"
 local merge = require "conv.merge"
 
@@ -22,7 +21,7 @@ function op.tensors(p)
     local _, rows = map_of(p)
     local tensors = layer.tensors(p, {
         merge.gathered("grad_output", "M, Co"),
-        { "weight", shape = groups.weight_shape(p) },
+        layer.weights(p, { "weight" }),
         {
             "neighbor", shape = "M, V", dtype = "i32", optional = p.has.transposed or false,
             doc = "a submanifold map; for any other, give transposed in its place",
@@ -61,7 +60,8 @@ local REFERENCE = cuda [[
     for (int v = 0; v < V; v++) {
         const i64 m = ${entry}, depth = Co / ${groups}, columns = Ci / ${groups}, group = i / columns;
         if (m < 0 || m >= M) continue;
-        for (int o = group * depth; o < (group + 1) * depth; o++) sum += f64(weight(o, v, i % columns)) * f64(${grad});
+        for (int o = group * depth; o < (group + 1) * depth; o++)
+            sum += f64(dtype(weight(o, v, i % columns))) * f64(${grad});
     }
     grad_input(n, i) = dtype(sum);
 ]]

@@ -22,7 +22,7 @@ function op.tensors(p)
         format.tensor("M", "in"),
         merge.tensor(layer.inputs(p), "in"),
         layer.out_coords,
-        { "grad_weight", shape = groups.weight_shape(p), role = "out", vector = true },
+        layer.weights(p, { "grad_weight", role = "out", vector = true }),
         { "grad_bias", shape = "Co", role = "out", optional = true },
     })
 end
@@ -50,7 +50,7 @@ local REFERENCE = cuda [[
         const i64 n = ${entry}, channel = o / (Co / ${groups}) * (Ci / ${groups}) + i;
         if (n >= 0 && n < ${sources}) sum += f64(grad_output(m, o)) * f64(${feature});
     }
-    grad_weight(o, v, i) = dtype(sum);
+    grad_weight(o, v, i) = ${result}(sum);
 ]]
 
 function op.reference(plan, p)
@@ -59,7 +59,7 @@ function op.reference(plan, p)
         name = "conv_backward_weight_reference",
         over = { "o < Co", "v < V", "i < Ci // groups" },
         body = REFERENCE {
-            feature = feature, groups = p.groups, sources = layer.inputs(p),
+            feature = feature, groups = p.groups, sources = layer.inputs(p), result = p.tensors.grad_weight.dtype,
             entry = layer.reference_entry(p, "neighbor(m, v)", "m"),
         },
     }

@@ -52,9 +52,9 @@ local PACK = cuda [[
     const i64 at = i64(blockIdx.x) * blockDim.x + threadIdx.x, column = at % columns, k = at / columns % depth;
     const i64 tap = at / (columns * depth), v = ${mirrored} ? V - 1 - tap : tap;
     if (tap >= V) return;
-    packed_weight[at] = ${transposed}
+    packed_weight[at] = dtype(${transposed}
         ? weight[((column / group_columns * depth + k) * V + v) * group_columns + column % group_columns]
-        : weight[(column * V + v) * depth + k];
+        : weight[(column * V + v) * depth + k]);
 ]]
 
 local GATHER = cuda [[

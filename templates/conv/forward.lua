@@ -19,7 +19,7 @@ op.dims, op.tolerance = layer.dims, layer.tolerance
 function op.tensors(p)
     return layer.tensors(p, {
         merge.gathered("input", layer.inputs(p) .. ", Ci"),
-        { "weight", shape = groups.weight_shape(p), vector = true },
+        layer.weights(p, { "weight", vector = not p.master_weights }),
         { "neighbor", shape = "M, V", dtype = "i32", doc = "the input row under each tap, or -1" },
         { "bias", shape = "Co", optional = true },
         format.tensor("M", "in"),
@@ -95,7 +95,8 @@ local REFERENCE = cuda [[
     for (int v = 0; v < V; v++) {
         const i64 n = ${entry}, depth = Ci / ${groups}, group = o / (Co / ${groups});
         if (n < 0 || n >= ${sources}) continue;
-        for (int i = group * depth; i < (group + 1) * depth; i++) sum += f64(weight(o, v, i % depth)) * f64(${feature});
+        for (int i = group * depth; i < (group + 1) * depth; i++)
+            sum += f64(dtype(weight(o, v, i % depth))) * f64(${feature});
     }
     ${result};
 ]]

@@ -89,6 +89,9 @@ local KERNEL = cuda [[
 
 local LOADER_REGISTERS = 40 -- a thread's needs beyond its WarpMma
 
+---Whether the weights must be copied before the main loop can read them.
+local function packs(p, g) return g.transposed or p.master_weights end
+
 ---@type GatherEngine
 return {
     derive = function(p, c, g)
@@ -103,7 +106,7 @@ return {
         local s = {
             tile_m = c.tile_m, tile_n = c.tile_n, threads = 32 * c.warps, warp_m = warp_m, warp_n = warp_n,
             vector = math.min(16 // source.size, warp_n // 4),
-            source_piece = source.align, weight_piece = g.transposed and source.best_align or p.tensors.weight.align,
+            source_piece = source.align, weight_piece = packs(p, g) and source.best_align or p.tensors.weight.align,
             shared = c.stages * (c.tile_m + c.tile_n) * row_bytes + block_map.bytes(p, c.tile_m) + 32,
             registers = mma_sync.registers(layer.unit(p), warp_m, warp_n) + LOADER_REGISTERS,
         }
@@ -127,10 +130,10 @@ return {
         local p, g = plan.p, holes.g
         mma_sync.include(plan, layer.unit(p), "k")
         plan:include(require "lib.gemm.multistage")
-        holes.weight = g.transposed and "packed_weight" or "weight"
-        holes.await_weights = g.transposed and "await_previous();  // which packs the weights" or {}
+        holes.weight = packs(p, g) and "packed_weight" or "weight"
+        holes.await_weights = packs(p, g) and "await_previous();  // which packs the weights" or {}
         holes.check_window = block_map.check(layer.is_scheduled(p), "threads")
-        if g.transposed then weights.as_rows(plan, g) end
+        if packs(p, g) then weights.as_rows(plan, g) end
         return KERNEL(holes)
     end,
 }

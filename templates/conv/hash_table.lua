@@ -22,11 +22,15 @@ local TABLE = cuda [[
             u32 slot, tag, content;
         };
 
-        // A column of voxels gets adjacent slots, so its taps share a sector.
-        __device__ __forceinline__ Probe home(Voxel key) const {
-            const u64 layer = u64(u32(key.batch)) << 32 | u32(key.z) >> 3;
-            const u64 hash = mix((u64(u32(key.x)) << 32 | u32(key.y)) + layer * 0x9e3779b97f4a7c15ull);
-            return {(u32(hash) + u32(key.z)) & last_slot, (u32(hash >> 32) + u32(key.z) * 0x9e3779b9u) & ~item_mask};
+        // The hash that the voxels of a column share.
+        static __device__ __forceinline__ u64 column(i32 batch, i32 x, i32 y) {
+            return mix((u64(u32(x)) << 32 | u32(y)) + (u32(batch) + 1u) * 0x9e3779b97f4a7c15ull);
+        }
+
+        // Eight voxels of a column get adjacent slots, so its taps share a sector.
+        __device__ __forceinline__ Probe home(u64 column, u32 z) const {
+            const u64 hash = column * ((z >> 3) + 1);
+            return {(u32(hash >> 32) + z) & last_slot, (u32(hash) + z * 0x9e3779b9u) & ~item_mask};
         }
 
         __device__ __forceinline__ void step(Probe& probe) const {
@@ -40,14 +44,14 @@ local TABLE = cuda [[
             return probe.content == vacant ? vacant : probe.content & item_mask;
         }
 
-        // The lowest item with each key, or `vacant`. The searches go abreast, so that their loads overlap.
+        // The lowest item with each key of a column, or `vacant`. The searches go abreast, so their loads overlap.
         template <int count>
-        __device__ __forceinline__ void look_up(const Voxel (&keys)[count], u32 (&items)[count]) const {
+        __device__ __forceinline__ void look_up(u64 column, const Voxel (&keys)[count], u32 (&items)[count]) const {
             Probe probes[count];
             Voxel found[count];
             #pragma unroll
             for (int i = 0; i < count; i++) {
-                probes[i] = home(keys[i]);
+                probes[i] = home(column, keys[i].z);
                 probes[i].content = keys[i].batch < 0 ? vacant : slots[probes[i].slot];
             }
             #pragma unroll
@@ -67,7 +71,8 @@ local TABLE = cuda [[
         // The lowest item that has the voxel of this one.
         __device__ __forceinline__ u32 lowest(u32 item) const {
             u32 items[1];
-            look_up<1>({key_of(coords, item)}, items);
+            const Voxel key = key_of(coords, item);
+            look_up<1>(column(key.batch, key.x, key.y), {key}, items);
             return items[0];
         }
     };
@@ -85,7 +90,7 @@ local INSERT = cuda [[
     ${screen}
     if (voxel.batch < 0) return;
     const HashTable table = ${table};
-    const auto home = table.home(voxel);
+    const auto home = table.home(table.column(voxel.batch, voxel.x, voxel.y), voxel.z);
     for (u32 slot = home.slot;; slot = (slot + 1) & table.last_slot) {
         const u32 content = atomic_compare_swap(&slots[slot], vacant, home.tag | item), owner = content ^ home.tag;
         if (content == vacant) return;

@@ -16,7 +16,11 @@ local layer = {}
 layer.unit, layer.tolerance = precision.unit, precision.tolerance
 
 layer.attributes = precision.attributes("f16", groups.attribute,
-    { "pointwise", type = "bool", default = false, doc = "there is no map: each row reads its own voxel" })
+    { "pointwise", type = "bool", default = false, doc = "there is no map: each row reads its own voxel" },
+    {
+        "master_weights", type = "bool", default = false, when = function(p) return p.dtype ~= "f32" end,
+        doc = "weight and grad_weight are f32, and the products round weight to dtype",
+    })
 
 local function default_taps(p) return p.pointwise and 1 or 27 end
 
@@ -37,6 +41,15 @@ layer.TRANSPOSE = { "conv.transpose_map", names = { transposed = "transposed" },
 ---@param p Problem
 ---@return string
 function layer.inputs(p) return p.pointwise and "M" or "N" end
+
+---The declaration of the weights, or of their gradient.
+---@param p Problem
+---@param spec TensorSpec which lacks a shape and a dtype
+---@return TensorSpec
+function layer.weights(p, spec)
+    spec.shape, spec.dtype = groups.weight_shape(p), p.master_weights and "f32" or nil
+    return spec
+end
 
 ---A product's tensors, less those of the map if it has none.
 ---@param p Problem
@@ -151,9 +164,10 @@ end
 ---@return {flops: number, bytes: number, unit: string}
 function layer.work(p, links, rows, elements)
     local map_bytes = p.pointwise and 0 or 4.0 * rows * p.V
+    local weight_bytes = p.Co * p.V * p.Ci / p.groups * dtype.size[p.master_weights and "f32" or p.dtype]
     return {
         flops = 2.0 * links * p.Ci * p.Co / p.groups,
-        bytes = (elements + p.Co * p.V * p.Ci / p.groups) * dtype.size[p.dtype] + map_bytes,
+        bytes = elements * dtype.size[p.dtype] + weight_bytes + map_bytes,
         unit = layer.unit(p),
     }
 end

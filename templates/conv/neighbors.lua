@@ -35,29 +35,35 @@ function op.check(p) window.check("conv.neighbors", p) end
 
 op.space = hash_table.space
 
-local ENTRIES = 2 -- of the map, for each thread
+local LONGEST_RUN = 7
 
 local LOOK_UP = cuda [[
-    constexpr u32 entries = ${entries}, taps = ${taps};
+    constexpr u32 run = ${run}, runs = ${taps} / run;
 
-    // Adjacent threads take adjacent entries of the map, so that their stores coalesce.
-    const u64 first = u64(blockIdx.x) * blockDim.x * entries, first_row = first / taps;
-    const u32 first_tap = first - first_row * taps;
-    Voxel keys[entries];
+    // A thread takes a run of taps along z, which lie in one column.
+    const u64 first = u64(blockIdx.x) * blockDim.x, first_row = first / runs;
+    const u32 own = first - first_row * runs + threadIdx.x;
+    const i64 row = first_row + own / runs;
+    const Voxel from = row < ${rows} ? ${read}(${outputs}, row) : Voxel{-1};
+    Voxel keys[run];
     #pragma unroll
-    for (u32 i = 0; i < entries; i++) {
-        const u32 tap = first_tap + i * blockDim.x + threadIdx.x;
-        const i64 row = first_row + tap / taps;
-        keys[i] = across(row < ${rows} ? ${read}(${outputs}, row) : Voxel{-1}, tap % taps);
-    }
+    for (u32 i = 0; i < run; i++) keys[i] = across(from, own % runs / ${stacked}, own % runs % ${stacked} * run + i);
+    const u64 column = HashTable::column(from.batch, keys[0].x, keys[0].y);
 
     await_previous();
-    u32 items[entries];
-    ${table}.look_up(keys, items);
+    u32 items[run];
+    ${table}.look_up(column, keys, items);
+
+    // A warp's entries pass through shared memory, so that their stores coalesce.
+    const u32 lane = threadIdx.x % 32, start = (threadIdx.x - lane) * run;
+    u32* const entries = (u32*)shared_memory() + start;
     #pragma unroll
-    for (u32 i = 0; i < entries; i++) {
-        const i64 entry = first + i * blockDim.x + threadIdx.x;
-        if (entry < ${rows} * taps) neighbor[entry] = items[i];
+    for (u32 i = 0; i < run; i++) entries[lane * run + i] = items[i];
+    sync_warp();
+    #pragma unroll
+    for (u32 i = 0; i < run; i++) {
+        const i64 entry = first * run + start + 32 * i + lane;
+        if (entry < ${rows} * ${taps}) neighbor[entry] = entries[32 * i + lane];
     }
 ]]
 
@@ -66,13 +72,18 @@ function op.plan(plan, p, c)
     plan:fault("repeated", { tensor = "coords", complaint = "repeats a voxel, which takes merge=true" })
     hash_table.insert(plan, c, { on_repeat = not p.merge and "report(repeated);" or nil })
     plan:include(window.across(p, not p.transposed))
+    local run = LONGEST_RUN
+    while p.kernel[3] % run > 0 do
+        run = run - 1
+    end
     plan:kernel {
         name = "conv_look_up",
-        grid = expr.ceil_div(expr.product(p.tensors.neighbor.shape), c.block * ENTRIES),
+        grid = expr.ceil_div(expr.product(p.tensors.neighbor.shape), c.block * run),
         block = c.block,
+        shared = 4 * c.block * run,
         body = LOOK_UP {
             taps = window.taps(p), rows = tostring(outputs.shape[1]), outputs = outputs.name,
-            read = compact.reader(outputs), entries = ENTRIES, table = hash_table.cuda(),
+            read = compact.reader(outputs), run = run, stacked = p.kernel[3] // run, table = hash_table.cuda(),
         },
     }
 end

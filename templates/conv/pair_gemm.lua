@@ -109,7 +109,7 @@ local ADD_TEAMS = cuda [[
 
 local WRITE_TAP = cuda [[
     constexpr int depth = ${depth};
-    dtype* const row = grad_weight + (element / depth * V + matrix) * depth;
+    auto* const row = grad_weight + (element / depth * V + matrix) * depth;
     store_vector<${width}, true>(row, element % depth, depth, sums.items);
 ]]
 

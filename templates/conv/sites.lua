@@ -60,7 +60,10 @@ local SCREEN = cuda [[
     if (outside(voxel.x, bound_x) || outside(voxel.y, bound_y) || outside(voxel.z, bound_z)) return;
 ]]
 
-local KEY = cuda "return across(${read}(coords, item % (1u << ${bits})), item >> ${bits});"
+local KEY = cuda [[
+    const u32 tap = item >> ${bits}, kz = ${kz};
+    return across(${read}(coords, item % (1u << ${bits})), tap / kz, tap % kz);
+]]
 
 function op.plan(plan, p)
     local bits, taps = row_bits(p), window.taps(p)
@@ -69,7 +72,7 @@ function op.plan(plan, p)
     plan:include(compact.voxel)
     plan:include(window.across(p, p.transposed))
     hash_table.insert(plan, CONFIG, {
-        key = KEY { read = compact.reader(p.tensors.coords), bits = bits }, screen = SCREEN, planes = taps,
+        key = KEY { kz = p.kernel[3], read = compact.reader(p.tensors.coords), bits = bits }, screen = SCREEN, planes = taps,
         item = ("blockIdx.y << %d | row"):format(bits), distinct = p.N * reach(p),
     })
     compact.plan(plan, {

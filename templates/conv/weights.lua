@@ -1,5 +1,5 @@
 -- Packs `weight` into the workspace, in the form that a gather's main loop reads. It is small beside the
--- features, and so the main loops need know nothing of gradients.
+-- features, and so the main loops need know nothing of gradients or of master weights.
 local cuda = require "lib.template"
 local expr = require "lib.expr"
 
@@ -24,7 +24,7 @@ local KERNEL = cuda [[
         const i64 row = column / group_columns * depth + k + i;
         const i64 at = k_outermost ? (row * V + v) * group_columns + column % group_columns
                                    : (column * i64(V) + v) * depth + k + i;
-        values[i] = column < columns && k + i < depth ? weight[at] : dtype(0.0f);
+        values[i] = column < columns && k + i < depth ? dtype(weight[at]) : dtype(0.0f);
     }
     ${put}
 ]]
@@ -86,7 +86,7 @@ function weights.as_tiles(plan, g, c)
     plan:include(require "lib.gemm.accumulator")
     plan:include(TILES { c = c, g = g })
     pack(plan, g, expr.round_up(p[g.columns], c.tile_n), expr.round_up(g.depth, c.tile_k),
-        16 // p.tensors.weight.size, PUT_TILE { rounding = p.tf32 and ROUND or {} })
+        16 // p.tensors[g.source].size, PUT_TILE { rounding = p.tf32 and ROUND or {} })
 end
 
 return weights

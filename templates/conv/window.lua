@@ -50,17 +50,18 @@ end
 
 local ACROSS = cuda [[
     // The site at the other end of a tap. Where there is none, its batch is -1, and where int32 cannot hold it, -2.
-    __device__ __forceinline__ Voxel across(Voxel from, int tap) {
-        constexpr int ky = ${p.kernel.2}, kz = ${p.kernel.3};
+    // The tap is number `column` * kz + `c`.
+    __device__ __forceinline__ Voxel across(Voxel from, int column, int c) {
+        constexpr int ky = ${p.kernel.2};
         bool exists = from.batch >= 0, fits = true;
         auto move = [&](i64 at, i64 stride, i64 offset) {
             ${move}
             fits &= i32(at) == at;
             return i32(at);
         };
-        const i32 x = move(from.x, ${p.stride.1}, tap / (ky * kz) * ${p.dilation.1} - ${padding.1});
-        const i32 y = move(from.y, ${p.stride.2}, tap / kz % ky * ${p.dilation.2} - ${padding.2});
-        const i32 z = move(from.z, ${p.stride.3}, tap % kz * ${p.dilation.3} - ${padding.3});
+        const i32 x = move(from.x, ${p.stride.1}, column / ky * ${p.dilation.1} - ${padding.1});
+        const i32 y = move(from.y, ${p.stride.2}, column % ky * ${p.dilation.2} - ${padding.2});
+        const i32 z = move(from.z, ${p.stride.3}, c * ${p.dilation.3} - ${padding.3});
         return {!exists ? -1 : fits ? from.batch : -2, x, y, z};
     }
 ]]

@@ -106,6 +106,18 @@ class Modules(Case):
         self.assertEqual((y.dtype, x.grad.dtype), (torch.bfloat16, torch.float32))
         self.assert_close(y, net(x, coords), 2e-2)
 
+    def test_autocast_rounds_the_weights_with_no_cast(self):
+        x, voxels = noise(90, 16).bfloat16(), conv.Voxels(scene())
+        for kernel in 1, 3:
+            layer = conv.SubmanifoldConv3d(16, 8, kernel, bias=False)
+            with torch.autocast(x.device.type, torch.bfloat16):
+                y = layer(conv.SparseTensor(x, voxels)).features
+            self.assertTrue(any(getattr(to, "variable", None) is layer.weight for to, _ in y.grad_fn.next_functions))
+            (grad,) = torch.autograd.grad(y.sum(), layer.weight)
+            rounded = layer.bfloat16()(conv.SparseTensor(x, voxels)).features
+            self.assert_close(y, rounded, 1e-3)
+            self.assert_close(grad, torch.autograd.grad(rounded.sum(), layer.weight)[0].float(), 4e-3)
+
     def test_compiled(self):
         net = Net()
         for padded in True, False:

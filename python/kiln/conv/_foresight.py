@@ -17,7 +17,7 @@ from kiln._outlines import with_texts
 from kiln._pytorch import is_traced
 from kiln._torch_op import autocast_dtype
 from kiln.conv._geometry import Geometry, lifted
-from kiln.conv._products import wants_schedule
+from kiln.conv._products import is_master, wants_schedule
 from kiln.conv._voxels import Voxels
 
 
@@ -66,9 +66,8 @@ def convolution(
 ) -> Problems:
     """`weight` is [Co,V,Ci]. An inverse layer need not know its geometry."""
     (columns, taps, depth), trains = weight.shape, torch.is_grad_enabled() and weight.requires_grad
-    shape = (
-        f"M={level.rows} Co={columns} V={taps} Ci={depth * groups} groups={groups} dtype={dtype_of_features(weight)}"
-    )
+    shape = f"M={level.rows} Co={columns} V={taps} Ci={depth * groups} groups={groups}"
+    shape += f" dtype={dtype_of_features(weight)} master_weights={is_master(weight)}"
     same = geometry is not None and geometry.kind == "submanifold"
     reads, writes = level.repeats and not inverse, level.repeats and (same or inverse)
     if same and taps == 1:

@@ -1,15 +1,17 @@
 """conv.forward, through a map or with none."""
 
+import torch
 from torch import Tensor
 
 from kiln._errors import as_int, expect
 from kiln._pytorch import past_default_device
-from kiln._torch_op import TorchOp
+from kiln._torch_op import TorchOp, autocast_dtype
 from kiln.conv._folding import defer, is_folding
 from kiln.conv._maps import Map, Passage, Route, check_rows, needs_gradient, passage_of
 from kiln.conv._voxels import Voxels
 
 _forward, _pointwise = TorchOp("conv.forward"), TorchOp("conv.forward pointwise=true")
+_mixed, _mixed_pointwise = (TorchOp(f"{op.problem} master_weights=true") for op in (_forward, _pointwise))
 
 OPERANDS = "input", "weight", "bias", "out_coords", "groups"
 MAPPED, POINTWISE = (*OPERANDS, *Route._fields), (*OPERANDS, "repeats")
@@ -28,6 +30,11 @@ def is_tiled(weight: Tensor, groups: int) -> bool:
     return groups == 1 or (weight.shape[-1] % LEAST_TILE == 0 and weight.shape[0] % (groups * LEAST_TILE) == 0)
 
 
+def is_master(weight: Tensor) -> bool:
+    """Whether autocast would round it. The products do that as they pack it, which saves two casts."""
+    return autocast_dtype(weight) is not None and weight.dtype == torch.float32
+
+
 def wants_schedule(weight: Tensor, groups: int, trains: bool) -> bool:
     """Whether one saves more than it takes to build, for a weight of [Co,V,Ci].
 
@@ -43,7 +50,7 @@ def through(passage: Passage, input: Tensor, weight: Tensor, bias: Tensor | None
     values = input, weight, bias, padding, setting(groups), *passage.route
     if is_folding() and is_tiled(weight, groups):
         return defer(_forward, dict(zip(MAPPED[:-HINTS], values, strict=False)), passage.route.neighbor.shape[0])
-    return _forward.apply(MAPPED, values)[0]
+    return (_mixed if is_master(weight) else _forward).apply(MAPPED, values)[0]
 
 
 def pointwise(voxels: Voxels | None, input: Tensor, weight: Tensor, bias: Tensor | None, groups: int) -> Tensor:
@@ -55,7 +62,7 @@ def pointwise(voxels: Voxels | None, input: Tensor, weight: Tensor, bias: Tensor
     values = input, weight, bias, padding, setting(groups), repeats
     if is_folding() and is_tiled(weight, groups):
         return defer(_pointwise, dict(zip(POINTWISE, values, strict=True)), input.shape[0])
-    return _pointwise.apply(POINTWISE, values)[0]
+    return (_mixed_pointwise if is_master(weight) else _pointwise).apply(POINTWISE, values)[0]
 
 
 @past_default_device

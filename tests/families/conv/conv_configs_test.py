@@ -60,6 +60,11 @@ class Configs(Case):
         self.check("conv.backward_input Ci=5 Co=7 V=3 with=transposed,repeats", FEW)
         self.check_engines("conv.backward_weight Ci=64 V=2 with=repeats,out_coords,grad_bias", FEW)
 
+    def test_master_weights(self):
+        self.check_engines("conv.forward master_weights=true Ci=24 V=3", FEWEST)
+        self.check("conv.backward_input master_weights=true groups=64 V=3", 1)
+        self.check_engines("conv.backward_weight master_weights=true dtype=bf16 V=2 with=grad_bias", FEWEST)
+
     def test_no_map(self):
         self.check_engines("conv.forward pointwise=true Ci=24 with=bias,repeats,out_coords", FEWEST)
         self.check("conv.backward_input pointwise=true Ci=5 with=out_coords", FEWEST)
