@@ -189,6 +189,9 @@ class Rules(Case):
             a, b, bias = (noise(*shape, dtype=dtype) for shape in ((7, 16), (8, 16), (8,)))
             y = fuse.gemm(a, b, epilogue=f"function(acc, bias) return {activation}(acc + bias) end", bias=bias)
             self.assertEqual([x.dtype for x in y.grad_fn.saved_tensors if x.shape == y.shape], [saved])
+        a, b = noise(7, 16, dtype=torch.bfloat16), noise(8, 16, dtype=torch.bfloat16)
+        y = fuse.gemm(a, b, epilogue="function(acc) local gate, up = split(acc, -1, {4, 4}) return silu(gate) * up end")
+        self.assertEqual([x.dtype for x in y.grad_fn.saved_tensors if x.shape == (7, 8)], [torch.bfloat16])
 
     def test_an_embedding_serves_any_number_of_tokens(self):
         def make_inputs(n):

@@ -84,7 +84,8 @@ return {
             template <class T> struct LogSum {
                 T most, sum = 0;
                 __device__ __forceinline__ void add(T term) {
-                    const T ratio = term == most ? T(1) : exp(-fabs(term - most));
+                    const T gap = -fabs(term - most);  // quick_exp loses digits only of terms too small to count
+                    const T ratio = term == most ? T(1) : sizeof(T) == 4 ? quick_exp(gap) : exp(gap);
                     sum = term > most ? fma(sum, ratio, T(1)) : sum + ratio;
                     most = term > most ? term : most;
                 }

@@ -32,7 +32,12 @@ local tile = require "lib.fuse.tile"
 ---@field spelling string how a vector's loaded values are named, from their own name
 ---@field loaded table<string, string> by what they hold
 ---@field declared LoadedRun[] those that it adds
+---@field walk Walk? if the block walks over tiles, and then a load asks L2 for its like in the next
 ---@field early (fun(point: Tile): boolean)? which loads go ahead, if not all
+
+---@class Walk
+---@field tile Expr the variable that numbers the tiles
+---@field stride string by which it grows
 
 local access = {}
 
@@ -108,6 +113,20 @@ local function layout(vectors, scope, memory, point, bounds)
     return vector
 end
 
+---Asks L2 for what a load at `start` will want at the walk's next step, if that is a fixed way further on.
+local function read_ahead(scope, walk, memory, start)
+    local ix, factor = scope.site.ix, 0
+    for _, term in ipairs(ix:form(ix(start)).terms) do
+        for name in pairs(term.atom ~= walk.tile and ix:form(term.atom).uses or {}) do
+            if name == walk.tile.name or ix.scalars[name] then return end
+        end
+        if term.atom == walk.tile then factor = term.factor end
+    end
+    if factor == 0 or memory.strided then return end
+    scope:add(("prefetch_element(%s, %s + %d * %s, %s);"):format(memory.symbol, scope:index(start), factor, walk.stride,
+        expr.cuda(expr.product(memory.shape))))
+end
+
 ---Loads the vector that an element belongs to, if it is one, and returns the element.
 local function load_vector(vectors, memory, point, bounds)
     local early = not vectors.early or vectors.early(point)
@@ -127,6 +146,7 @@ local function load_vector(vectors, memory, point, bounds)
     end
     scope:add(("%s.template read<%s>(%s, %s, %s);"):format(held, vector.ragged, memory.symbol,
         scope:index(vector.start), vector.test))
+    if vectors.walk then read_ahead(scope, vectors.walk, memory, vector.start) end
     return ("%s[%s]"):format(held, vector.count > 1 and vectors.j.name or 0)
 end
 

@@ -47,6 +47,7 @@ local TEAM = cuda [[
 ---@field top Scope
 ---@field t FuseTiling
 ---@field lane Int
+---@field walk Walk?
 ---@field counters table<string, Int>
 ---@field resident table<string, string> vectors that stay in registers from one sweep to the next
 ---@field waiting (fun(): Text)? takes the loads of the sweep that is being written
@@ -77,6 +78,7 @@ local function go_over(block, sweep, visit)
     local spelling = sweep.pieces > 1 and ("%%s[%s]"):format(tostring(piece)) or "%s"
     local vectors = access.vectors(block.top, { chunk, piece, block.lane }, j, sweep.width, spelling,
         sweep.chunks == 1 and block.resident or nil)
+    vectors.walk = sweep.chunks == 1 and block.walk or nil
     local function take_loads()
         local loads = {}
         for i, vector in ipairs(vectors.declared) do
@@ -194,7 +196,8 @@ end
 ---@param name string
 ---@param stage Stage
 ---@param t FuseTiling
-function kernel.add(plan, name, stage, t)
+---@param follows boolean? another stage, whose end its launch may overlap
+function kernel.add(plan, name, stage, t, follows)
     if graph.volume(stage.shape) == 0 then return end
     local block = { t = t, counters = {}, resident = {}, staged = {} }
     local top = value.begin(plan, stage, function(scope, node, point)
@@ -208,6 +211,8 @@ function kernel.add(plan, name, stage, t)
     local heading = { ("// A block makes the tile %s of %s."):format(tile.text(ix, spans), graph.text(stage.shape)) }
     heading[2] = not stage.frame.runs and kernel.describe(ix, stage, tiling.needs(ix, stage, spans)) or nil
     local walk = stage.frame.folded and partial.begin(top, t)
+    local along = walk and ix:form(spans[stage.frame.folded].first).terms[1]
+    block.walk = along and { tile = along.atom, stride = tostring(walk.blocks[stage.frame.folded]) } or nil
     declare_grid(top, walk and walk.blocks or t.blocks, spans, stage.frame.folded)
     top:add(teams == 1 and "const int lane = threadIdx.x;"
         or stage.interleaved and ("const int team = threadIdx.x %% %d, lane = threadIdx.x / %d;"):format(teams, teams)
@@ -230,9 +235,11 @@ function kernel.add(plan, name, stage, t)
         end
     end)
     local body = { top.lines, loads, staging, rest }
+    if walk then body = { partial.walk(top, t, spans, body) } end
     plan:kernel {
         name = name, grid = walk and walk.grid or expr.substitute(expr.product(t.blocks), plan.p), block = t.threads,
-        shared = t.shared, body = { heading, opening, walk and partial.walk(top, t, spans, body) or body },
+        shared = t.shared,
+        body = { heading, follows and "await_previous();" or {}, opening, body },
     }
 end
 
@@ -255,7 +262,7 @@ function kernel.add_all(plan, name, stages, chosen)
         if stage.whole then
             require("lib.fuse." .. stage.whole.op).add(plan, own_name, stage)
         else
-            kernel.add(plan, own_name, stage, chosen and chosen[stage] or tiling.likeliest(stage, plan.p))
+            kernel.add(plan, own_name, stage, chosen and chosen[stage] or tiling.likeliest(stage, plan.p), i > 1)
         end
     end
 end

@@ -11,7 +11,7 @@ local saved = {
 local LONGEST_HELD = 1 << 14 -- a row that stays in registers
 
 local SMOOTH = { "add", "sub", "mul", "neg", "erf", "gelu", "sigmoid", "silu", "softplus", "tanh" }
-local MOVES = { "rearrange", "reshape", "slice" }
+local MOVES = { "rearrange", "reshape", "slice", "split" }
 
 ---The dtype in which a host saves its sums. bf16 has f32's range, and an unfused product would round them to it too.
 ---But rounding could carry a sum across a kink or into a pole, so any other function of them keeps them in f32.

@@ -38,6 +38,10 @@ local VECTORS = cuda [[
         }
     };
 
+    template <class T> __device__ __forceinline__ void prefetch_element(const T* array, u64 offset, u64 size) {
+        if (offset < size) prefetch(array + offset);
+    }
+
     template <int step, bool ragged, class T, class Value, int count, class Inside>
     __device__ __forceinline__ void put_vector(T* array, i64 offset, const Value (&values)[count], Inside inside) {
         #pragma unroll
