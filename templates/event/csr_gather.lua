@@ -72,7 +72,7 @@ local TILES = cuda [[
 local MARK = cuda [[
     const Offsets rows{offsets.data, bad_offsets};
     const Span within = tiles_within(rows.span(rows.row_of(t * tile)));
-    is_segment[t] = within.begin <= t && t < within.end;
+    tile_lengths[t] = within.begin <= t && t < within.end ? tile : 0;
 ]]
 
 local SEGMENTS = cuda [[
@@ -85,15 +85,28 @@ local SEGMENTS = cuda [[
     let_next_start();
     ${stage}
 
+    // What says where a segment lies is read a turn ahead.
+    struct Marks {
+        offset_dtype begin, end;
+        u32 tile_length;
+    };
+    auto marks_of = [&](i64 segment) {
+        const u32 row = min(max(segment - tiles, i64(0)), i64(n_pre - 1));
+        return Marks{offsets[row], offsets[row + 1], tiles ? tile_lengths[min(segment, i64(tiles) - 1)] : 0};
+    };
+    Marks next = marks_of(part * height + threadIdx.x / lanes);
+
     RangeCheck checked;
     for (i64 top = part * height; top < segments; top += parts * height) {
         // A segment is a span less a gap, which in a row is its tiles.
         const i64 segment = top + threadIdx.x / lanes;
+        const Marks marks = next;
+        next = marks_of(segment + parts * height);
         Span span = {}, gap = {};
         if (segment < tiles) {
-            if (is_segment[segment]) span = {u32(segment * tile), u32(segment * tile + tile)};
+            span = {u32(segment * tile), u32(segment * tile) + marks.tile_length};
         } else if (segment < segments) {
-            span = Offsets{offsets, bad_offsets}.span(segment - tiles);
+            span = Offsets{offsets, bad_offsets}.span(marks.begin, marks.end);
             gap = tiles_within(span);
         }
         const u32 skipped = (gap.end - gap.begin) * tile, length = span.end - span.begin - skipped;
@@ -159,7 +172,7 @@ function op.plan(plan, p, c)
     targets.declare_fault(plan)
     offsets.include(plan)
     plan:include(TILES { real = real, slices = s.slices, tile = TILE * c.lanes })
-    plan:buffer("is_segment", "u8", tiles)
+    plan:buffer("tile_lengths", "u32", tiles)
     plan:buffer("partial", real, p.B * s.slices * (tiles + p.n_pre))
     plan:loop { name = "mark_tiles", over = { "t < " .. tiles }, body = MARK }
     staging.kernel(plan, c, s, "gather_segments", SEGMENTS {
