@@ -5,6 +5,7 @@
 local chunk = require "gdn2.chunk"
 local cuda = require "lib.template"
 local expr = require "lib.expr"
+local gate_gradients = require "gdn2.gate_gradients"
 local gradients = require "gdn2.gradients"
 local signature = require "gdn2.signature"
 local tokens = require "gdn2.tokens"
@@ -14,9 +15,10 @@ local chunk_gradients = {}
 local GRADIENTS_BYTES = 104
 
 local CHANNELS = cuda [[
-    // Two channels of four tokens, as they are in memory. Nothing is computed here, so no read waits for another.
+    // Two channels of four tokens, as they are in memory. Nothing is computed here and no read has a branch, so
+    // none waits for another. The last token stands in for those after it.
     struct Raw {
-        u32 query[4] = {}, key[4] = {};
+        u32 query[4], key[4];
         Packed<erase_dtype, 2> erase[4] = {};
         Packed<decay_dtype, 2> log_decay[4] = {};
         erase_dtype narrow_erase[4] = {};
@@ -24,13 +26,12 @@ local CHANNELS = cuda [[
         f32 bias[2] = {};
         int count;  // of the tokens from the lane's first to the end of the sequence
 
-        __device__ __forceinline__ Raw(const Gates& gates, int first, int length) {
-            count = length - first - threadIdx.x % 4 * 4;
-            if (has_dt_bias && length) bias[0] = gates.bias[0], bias[1] = gates.bias[wide_decay];
+        __device__ __forceinline__ Raw(const Gates& gates, int first, int length, bool real) {
+            count = real ? length - first - threadIdx.x % 4 * 4 : 0;
+            if (has_dt_bias) bias[0] = gates.bias[0], bias[1] = gates.bias[wide_decay];
             #pragma unroll
             for (int i = 0; i < 4; i++) {
-                const int t = first + threadIdx.x % 4 * 4 + i;
-                if (t >= length) continue;
+                const int t = min(first + int(threadIdx.x % 4 * 4) + i, length - 1);
                 query[i] = load<u32>(gates.queries[t]), key[i] = load<u32>(gates.keys[t]);
                 if (wide_erase) erase[i].read(gates.erases[t]);
                 else narrow_erase[i] = *gates.erases[t];
@@ -47,8 +48,9 @@ local CHANNELS = cuda [[
 
         __device__ __forceinline__ Channels(const Raw& raw, const f32* of_query, const f32* of_key,
                                             const DecayGate<f32>& decay_gate) {
-            query = make_block([&](int r, int i) { return of_query[i] * unpack(raw.query[i], r); });
-            key = make_block([&](int r, int i) { return of_key[i] * unpack(raw.key[i], r); });
+            auto element = [&](const u32* words, int r, int i) { return unpack(i < raw.count ? words[i] : 0, r); };
+            query = make_block([&](int r, int i) { return of_query[i] * element(raw.query, r, i); });
+            key = make_block([&](int r, int i) { return of_key[i] * element(raw.key, r, i); });
             erase = make_block([&](int r, int i) {
                 return wide_erase ? raw.erase[i][r] : beta_of<f32>(raw.narrow_erase[i]);
             });
@@ -60,7 +62,7 @@ local CHANNELS = cuda [[
                 for (int i = 0; i < 4; i++) {
                     const f32 x = wide_decay ? raw.log_decay[i][r] : f32(raw.narrow_log_decay[i]);
                     log_decay[i] = decay_gate(has_dt_bias ? x + raw.bias[r] : x);
-                    if (raw_decay && i >= raw.count) log_decay[i] = 0;
+                    if (i >= raw.count) log_decay[i] = 0;
                 }
                 decays[r] = wide_decay || !r ? Decays<4, 1>(log_decay) : decays[0];
             }
@@ -164,11 +166,56 @@ local FIND_NORMS = cuda [[
     #pragma unroll
     for (int first = 0; first < span; first += 8 * crew) {
         const int t = first + threadIdx.x / 4;
-        const f32 of_query = inverse_norm<4, 8>(gates.queries[t], t < min(length, span));
-        const f32 of_key = inverse_norm<4, 8>(gates.keys[t], t < min(length, span));
+        const f32 of_query = inverse_norm<4, 8>(gates.queries[min(t, length - 1)]);
+        const f32 of_key = inverse_norm<4, 8>(gates.keys[min(t, length - 1)]);
         if (t < span && lane % 4 == 0) shared.of_query[t] = of_query, shared.of_key[t] = of_key;
     }
     sync_block();
+]]
+
+local THROUGH_NORMS = cuda [[
+    // Take those of query and key back through their norms. The warps add their shares of each token's two sums.
+    f32 along[8];
+    #pragma unroll
+    for (int i = 0; i < 4; i++) {
+        along[i] = x.query.at(0, i) * own.query.at(0, i) + x.query.at(1, i) * own.query.at(1, i);
+        along[4 + i] = x.key.at(0, i) * of_key.at(0, i) + x.key.at(1, i) * of_key.at(1, i);
+    }
+    sum_each_over_lanes<8, 4>(along);
+    auto& shares = shared.along[n];
+    #pragma unroll
+    for (int i = 0; i < 8; i++)
+        if (lane < 4) shares[warp][lane][i] = along[i];
+    sync_threads<2, 32 * steps>();
+    #pragma unroll
+    for (int i = 0; i < 8; i++) along[i] = lane / 4 < steps ? shares[lane / 4][lane % 4][i] : 0;
+    sum_each_over_lanes<8, 4>(along);
+    const f32 per_scale = fabs(scale) >= FLT_MIN ? 1 / scale : 0;
+    #pragma unroll
+    for (int e = 0; e < 8; e++) {
+        const int r = e / 4, i = e % 4, t = n * chunk_tokens + lane % 4 * 4 + i;
+        of_query.at(r, i) = shared.of_query[t] * (of_query.at(r, i) - along[i] * (per_scale * x.query.at(r, i)));
+        of_key.at(r, i) = shared.of_key[t] * (of_key.at(r, i) - along[4 + i] * x.key.at(r, i));
+    }
+]]
+
+local THROUGH_GATE = cuda [[
+    // Take that of a raw decay back through its activation.
+    #pragma unroll
+    for (int e = 0; e < 8; e++) {
+        const int r = e / 4, i = e % 4;
+        const f32 grad = i < given.count ? log_decay.at(r, i) : 0;
+        log_decay.at(r, i) = gates.decay_gate.backward(given.log_decay[i][r] + given.bias[r], grad, of_a_log);
+        of_bias[r] += log_decay.at(r, i);
+    }
+]]
+
+local KEEP_PARAMETERS = cuda [[
+    f32* const parts = parameter_parts + i64(blockIdx.x / bands) * (K + steps);
+    sum_each_over_lanes<4>(of_bias);
+    of_a_log = sum_over_lanes<32>(of_a_log);
+    if (lane % 4 == 0 && c < K) parts[c] = of_bias[0], parts[c + 1] = of_bias[1];
+    if (lane == 0 && step < steps) parts[K + step] = of_a_log;
 ]]
 
 local KERNEL = cuda [[
@@ -178,14 +225,18 @@ local KERNEL = cuda [[
     const int head = blockIdx.x / bands % H, c = 16 * step + lane / 4 * 2;
     const Sequence sequence = ${sequences}.from_piece(blockIdx.x / bands / H, span, head);
     const int length = sequence.length;
-    if (!length) return;
+    auto keep_parameters = [&](f32 (&of_bias)[2], f32 of_a_log) {
+        ${keep_parameters}
+    };
+    f32 of_bias[2] = {}, of_a_log = 0;
+    if (!length) return keep_parameters(of_bias, of_a_log);
     const bool idle = steps % crew && step >= steps;
     ${gates}
 
     using Tile = char[span][32 * tiles + 16];
     struct Shared {
         Pairs pairs[chunks];
-        f32 of_query[span], of_key[span];
+        alignas(16) f32 of_query[span], of_key[span], along[chunks][crew][4][8];
         Tile updates, grad_updates, grad_outputs;
     };
     static_assert(sizeof(Shared) <= ${shared});
@@ -215,10 +266,14 @@ local KERNEL = cuda [[
     copy(shared.grad_outputs, ${grad_outputs}, V);
     copy_commit();
     const i64 checkpoint = (i64(blockIdx.x / bands) * steps + step) * (256 * tiles);
+    for (int n = warp; n < chunks; n += crew) prefetch_chunk(gates, n * chunk_tokens, length);
+    for (int at = 64 * lane; at < 256 * tiles && !idle; at += 64 * 32)
+        prefetch(states + checkpoint + at), prefetch(grad_states + checkpoint + at);
+    const bool real = K % (16 * crew) == 0 || c < K;
+    Gates own_gates = gates.from(real ? c : 0);
+    auto read = [&](int n) { return Raw(own_gates, n * chunk_tokens, length, real); };
+    const Raw raws[] = {${reads}};
     ${find_norms}
-    Gates own_gates = gates.from(c);
-    const int own_length = K % (16 * crew) && c >= K ? 0 : length;
-    auto read = [&](int n) { return Raw(own_gates, n * chunk_tokens, own_length); };
     auto channels_of = [&](const Raw& raw, int n) {
         f32 of_query[4], of_key[4];
         #pragma unroll
@@ -233,7 +288,6 @@ local KERNEL = cuda [[
     // Each chunk's factors, as in its Record.
     Operand queries[chunks], keys[chunks], probes[chunks];
     f32 whole[chunks][2];
-    const Raw raws[] = {${reads}};
     #pragma unroll
     for (int n = 0; n < chunks; n++) {
         Channels x = channels_of(raws[n], n);
@@ -297,6 +351,9 @@ local KERNEL = cuda [[
         }
     }
 
+    own_gates = gates.from(real ? c : 0);  // again, which frees their registers until here
+    Raw raw = read(0);
+
     // Those of the last chunk move to shared memory, in place of the tiles. Otherwise the loop below would spill.
     auto* const parked = (Vector<f32, 2>*)shared.updates + threadIdx.x;
     leave_tiles();
@@ -304,24 +361,26 @@ local KERNEL = cuda [[
 
     // Epilogue: the gradients of the caller's rows, which are read again. `grads` shifts, so the loop can stay rolled.
     ${results}
-    own_gates = gates.from(c);  // again, which frees their registers until here
-    Raw raw = read(0);
     #pragma unroll 1
     for (int n = 0; n * chunk_tokens < min(length, span); n++) {
-        Channels x = channels_of(raw, n);
+        const Raw given = raw;
+        Channels x = channels_of(given, n);
         if (n + 1 < chunks) raw = read(n + 1);
         Gradients& own = grads[0];
         Block log_decay = own.descend(x, shared.pairs[n]);
+        Block of_query = make_block([&](int r, int i) { return f32(scale) * own.query.at(r, i); });
+        Block of_key =
+            make_block([&](int r, int i) { return own.key.at(r, i) - x.erase.at(r, i) * own.probe.at(r, i); });
+        ${through_norms}
+        ${through_gate}
         #pragma unroll
         for (int i = 0; i < 4; i++) {
-            auto seen = [&](int r) {
-                return Seen{own.query.at(r, i), own.key.at(r, i), own.probe.at(r, i), log_decay.at(r, i)};
+            auto found = [&](int r) {
+                return Found{of_query.at(r, i), of_key.at(r, i), -x.key.at(r, i) * own.probe.at(r, i),
+                             log_decay.at(r, i)};
             };
             const int t = n * chunk_tokens + lane % 4 * 4 + i;
-            if (t < own_length)
-                results.write<2>(t, {seen(0), seen(1)}, {x.key.at(0, i), x.key.at(1, i)},
-                                 {x.erase.at(0, i), x.erase.at(1, i)});
-            results.write_sums<4>(t, t < own_length, {seen(0), seen(1)}, {x.key.at(0, i), x.key.at(1, i)});
+            results.write<4, 2>(t, real && t < length, {found(0), found(1)});
         }
         #pragma unroll
         for (int later = 1; later < chunks - 1; later++) grads[later - 1] = grads[later];
@@ -330,6 +389,7 @@ local KERNEL = cuda [[
             x = both[0], y = both[1];
         });
     }
+    keep_parameters(of_bias, of_a_log);
 ]]
 
 ---@param p Problem
@@ -339,7 +399,8 @@ local KERNEL = cuda [[
 function chunk_gradients.shared(p, span, crew)
     local pairs_bytes = 8 * 512 + 4 * chunk.TOKENS
     local row_bytes = 2 * expr.round_up(signature.columns(p), 16) + 16 --[[@as integer]]
-    return math.max(3 * span * row_bytes, 32 * crew * GRADIENTS_BYTES) + 8 * span + span // chunk.TOKENS * pairs_bytes
+    return math.max(3 * span * row_bytes, 32 * crew * GRADIENTS_BYTES) + 8 * span
+        + span // chunk.TOKENS * (pairs_bytes + 128 * crew)
 end
 
 ---@param plan Plan
@@ -350,6 +411,7 @@ function chunk_gradients.plan(plan, p, c)
     for n = 1, c.span // chunk.TOKENS do
         reads[n] = ("read(%d)"):format(n - 1)
     end
+    local activates = p.decay_gate ~= "none" and not gate_gradients.waits(p, c, "log_decay")
     plan:include(CHANNELS)
     plan:kernel {
         name = "gdn2_chunk_gradients",
@@ -362,9 +424,13 @@ function chunk_gradients.plan(plan, p, c)
             updates = tokens.buffer_rows("updates", "W"), grad_updates = tokens.buffer_rows("grad_updates", "W"),
             grad_outputs = tokens.rows "grad_output", find_norms = p.l2norm and FIND_NORMS or {},
             reads = table.concat(reads, ", "), results = results,
+            through_norms = p.l2norm and not gradients.wait(p, c) and THROUGH_NORMS or {},
+            through_gate = activates and THROUGH_GATE or {},
+            keep_parameters = activates and gate_gradients.learns(p) and KEEP_PARAMETERS or {},
         },
     }
-    gradients.finish(plan)
+    if activates then gate_gradients.add_parameters(plan, tokens.pieces(p, c.span), (p.K + 15) // 16) end
+    gradients.finish(plan, c)
 end
 
 return chunk_gradients

@@ -136,6 +136,13 @@ local FORMULAS = cuda [[
         __device__ __forceinline__ T operator()(T x) const { return ${decay.1}; }
         __device__ __forceinline__ T slope(T x) const { return ${decay.2}; }
         __device__ __forceinline__ T slope_along_a_log(T x) const { return ${decay.3}; }
+
+        // Returns the gradient of x, and adds to that of a_log. Padding has gradients of zero, and may hold anything.
+        __device__ __forceinline__ T backward(T x, T grad, T& of_a_log) const {
+            const T along_x = slope(x), along_a_log = slope_along_a_log(x);
+            of_a_log += grad == 0 ? 0 : grad * along_a_log;
+            return grad == 0 ? 0 : grad * along_x;
+        }
     };
 ]]
 

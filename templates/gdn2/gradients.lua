@@ -1,6 +1,5 @@
--- The end of gdn2.backward under either strategy: from the gradients of what the recurrence saw, to those of the
--- caller's tensors. Where heads share a query and key, or l2norm ties channels together, theirs wait in f32 for a
--- last kernel.
+-- The end of gdn2.backward under either strategy: it writes the gradients that have a key's channels. Where heads
+-- share a query and key, or l2norm ties the channels of several blocks together, theirs wait in f32 for a last kernel.
 local cuda = require "lib.template"
 local expr = require "lib.expr"
 local gate_gradients = require "gdn2.gate_gradients"
@@ -12,10 +11,9 @@ local gradients = {}
 local WARPS = 8
 
 local RESULTS = cuda [[
-    // What the recurrence saw of one token and channel, or its gradient. The query is scaled, and a probe is
-    // -erase * key.
-    struct Seen {
-        f32 query, key, probe, log_decay;
+    // The gradients of one token and channel.
+    struct Found {
+        f32 query, key, erase, log_decay;
     };
 
     struct Results {
@@ -23,37 +21,27 @@ local RESULTS = cuda [[
         Rows<${element}> queries, keys;
         Rows<${erase_element}> erases;
         Rows<${decay_element}> log_decays;
-        f32 scale;
 
-        // For a vector of channels.
-        template <int vec>
-        __device__ __forceinline__ void write(int t, const Seen (&grad)[vec], const f32 (&key)[vec],
-                                              const f32 (&erase)[vec]) const {
-            f32 of_query[vec], of_key[vec], of_erase[vec], of_log_decay[vec];
+        // By a whole warp, where a lane has a vector of channels. Lanes that lie `apart` have the same token, and
+        // add their channels for a narrow gate.
+        template <int apart, int vec>
+        __device__ __forceinline__ void write(int t, bool real, const Found (&found)[vec]) const {
+            static_assert(32 / apart * vec == share);
+            f32 query[vec], key[vec], erase[vec], log_decay[vec], of_erase = 0, of_log_decay = 0;
             #pragma unroll
             for (int i = 0; i < vec; i++) {
-                of_query[i] = scale * grad[i].query, of_key[i] = grad[i].key - erase[i] * grad[i].probe;
-                of_erase[i] = -key[i] * grad[i].probe, of_log_decay[i] = grad[i].log_decay;
+                query[i] = found[i].query, key[i] = found[i].key;
+                erase[i] = found[i].erase, log_decay[i] = found[i].log_decay;
+                if (real) of_erase += erase[i], of_log_decay += log_decay[i];
             }
-            put(queries[t], of_query);
-            put(keys[t], of_key);
-            if (wide_erase) put(erases[t], of_erase);
-            if (wide_decay) put(log_decays[t], of_log_decay);
-        }
-
-        // For the narrow gates, by a whole warp. Lanes that lie `apart` have the same token, and add their channels.
-        template <int apart, int vec>
-        __device__ __forceinline__ void write_sums(int t, bool real, const Seen (&grad)[vec],
-                                                   const f32 (&key)[vec]) const {
-            static_assert(32 / apart * vec == share);
-            f32 of_erase = 0, of_log_decay = 0;
-            #pragma unroll
-            for (int i = 0; i < vec && real; i++) of_erase -= key[i] * grad[i].probe, of_log_decay += grad[i].log_decay;
             if (!wide_erase) of_erase = sum_over_lanes<32 / apart, apart>(of_erase);
             if (!wide_decay) of_log_decay = sum_over_lanes<32 / apart, apart>(of_log_decay);
-            if (!real || threadIdx.x % 32 >= apart) return;
-            if (!wide_erase) put(erases[t], {of_erase});
-            if (!wide_decay) put(log_decays[t], {of_log_decay});
+            if (!real) return;
+            put(queries[t], query), put(keys[t], key);
+            if (wide_erase) put(erases[t], erase);
+            else if (threadIdx.x % 32 < apart) put(erases[t], {of_erase});
+            if (wide_decay) put(log_decays[t], log_decay);
+            else if (threadIdx.x % 32 < apart) put(log_decays[t], {of_log_decay});
         }
     };
 ]]
@@ -63,8 +51,7 @@ local DECLARATION = cuda [[
         ${queries}.from(c),
         ${keys}.from(c),
         ${erases}.from(wide_erase ? c : c / Results::share),
-        ${log_decays}.from(wide_decay ? c : c / Results::share),
-        f32(scale)};
+        ${log_decays}.from(wide_decay ? c : c / Results::share)};
 ]]
 
 local FINISH = cuda [[
@@ -75,7 +62,7 @@ local FINISH = cuda [[
     const Sequence sequence{0, task / Hq / T, int(task / Hq % T), 1};
     const int head = task % Hq * (H / Hq);
     auto finish = [&](const dtype* row, const f32* parts, dtype* result) {
-        const f32 factor = inverse_norm<32, vec>(row, true);
+        const f32 factor = inverse_norm<32, vec>(row);
         f32 unit[passes][vec] = {}, grad[passes][vec] = {}, along = 0;
         bool reached = !l2norm;  // or else the row is padding, and may hold anything
         #pragma unroll
@@ -114,7 +101,11 @@ local FINISH_ONE = cuda [[
            ${result}[0]);
 ]]
 
-local function deferred(p) return p.l2norm or p.H > p.Hq end
+---Whether those of query and key wait for the last kernel. A block that has whole rows applies the norm itself.
+---@param p Problem
+---@param c Config
+---@return boolean
+function gradients.wait(p, c) return p.H > p.Hq or p.l2norm and (c.strategy == "scan" or 16 * c.crew < p.K) end
 
 ---CUDA for the Rows of Results, by their names there.
 ---@param p Problem
@@ -123,7 +114,8 @@ local function deferred(p) return p.l2norm or p.H > p.Hq end
 function gradients.rows(p, c)
     local rows = { erases = gate_gradients.rows(p, c, "erase"), log_decays = gate_gradients.rows(p, c, "log_decay") }
     for field, name in pairs { queries = "query", keys = "key" } do
-        rows[field] = deferred(p) and tokens.buffer_rows(name .. "_parts", "K") or tokens.rows("grad_" .. name)
+        local waits = gradients.wait(p, c)
+        rows[field] = waits and tokens.buffer_rows(name .. "_parts", "K") or tokens.rows("grad_" .. name)
     end
     return rows
 end
@@ -133,23 +125,24 @@ end
 ---@param c Config
 ---@return Code
 function gradients.begin(plan, c)
-    local waits = deferred(plan.p)
+    local waits = gradients.wait(plan.p, c)
     if waits then
         tokens.buffer(plan, "key_parts", "f32", "K")
         tokens.buffer(plan, "query_parts", "f32", "K")
     end
     plan:include(RESULTS {
         element = waits and "f32" or "dtype", share = gate_gradients.share(c, "erase"),
-        erase_element = gate_gradients.waits(plan.p, "erase") and "f32" or "erase_dtype",
-        decay_element = gate_gradients.waits(plan.p, "log_decay") and "f32" or "decay_dtype",
+        erase_element = gate_gradients.waits(plan.p, c, "erase") and "f32" or "erase_dtype",
+        decay_element = gate_gradients.waits(plan.p, c, "log_decay") and "f32" or "decay_dtype",
     })
     return DECLARATION(gradients.rows(plan.p, c))
 end
 
 ---@param plan Plan
-function gradients.finish(plan)
+---@param c Config
+function gradients.finish(plan, c)
     local p, both = plan.p, {}
-    if not deferred(p) then return end
+    if not gradients.wait(p, c) then return end
     for i, name in ipairs { "query", "key" } do
         both[i] = FINISH_ONE {
             row = tokens.rows(name), parts = tokens.buffer_rows(name .. "_parts", "K"),

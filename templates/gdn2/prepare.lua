@@ -10,41 +10,54 @@ prepare.by_channel = cuda [[
                                             int length, bool opens, f32 scale, void* work) {
         const u32 lane = threadIdx.x % 32;
         const int token = first + lane / 4 * 2;
-        f32 squares[4], own_score[2] = {};
-        #pragma unroll
-        for (int n = 0; n < 4; n++)
-            squares[n] = own_squares<4, 8>((n < 2 ? gates.queries : gates.keys)[token + n % 2], token + n % 2 < length);
+        const Gates rows = gates.from(lane % 4 * 8);
+        struct Panel {
+            PanelRows<dtype> query, key;
+            PanelRows<erase_dtype> erase;
+            PanelRows<decay_dtype> decay;
+        };
+        auto read = [&](int panel) {
+            Panel found{{rows.queries, panel, token, length}, {rows.keys, panel, token, length}};
+            if (wide_erase) found.erase = {rows.erases, panel, token, length};
+            if (wide_decay) found.decay = {rows.log_decays, panel, token, length};
+            return found;
+        };
+        constexpr bool reads_ahead = ${reads_ahead};
+        Panel next = reads_ahead ? read(0) : Panel{};
         const NarrowGates own(gates, writes, token, length, opens);
-        if (l2norm) sum_each_over_lanes<4>(squares);
-        const f32 of_query[] = {scale * inverse_norm(squares[0]), scale * inverse_norm(squares[1])};
-        const f32 of_key[] = {inverse_norm(squares[2]), inverse_norm(squares[3])};
+
+        // The norms.
+        Block query_query = {}, key_key = {};
+        #pragma unroll 4
+        for (int panel = 0; l2norm && panel < panels; panel++) {
+            const PanelRows query(rows.queries, panel, token, length), key(rows.keys, panel, token, length);
+            #pragma unroll
+            for (int step = 0; step < 2; step++) {
+                query_query.add(query.operand(step), query.operand(step).other_side());
+                key_key.add(key.operand(step), key.operand(step).other_side());
+            }
+        }
+        const f32 of_query[] = {scale * inverse_norm(query_query, 0), scale * inverse_norm(query_query, 1)};
+        const f32 of_key[] = {inverse_norm(key_key, 0), inverse_norm(key_key, 1)};
 
         // One product for each level. Odd groups put their probes on the left and their queries on the right, and even
         // groups their keys on both sides. So the links come out below the diagonal, and the scores above it.
         Block products[levels] = {};
-        const Gates rows = gates.from(lane % 4 * 8);
+        f32 own_score[2] = {};
         #pragma unroll 1
         for (int panel = 0; panel < panels; panel++) {
-            Vector<u32, 4> query[2] = {}, key[2] = {}, probe[2];
-            Packed<erase_dtype, 8> erase[2] = {};
-            Packed<decay_dtype, 8> decay[2] = {};
-            bool fades[2] = {};
-            #pragma unroll
-            for (int r = 0; r < 2; r++) {
-                if (token + r >= length || (K % 32 && 32 * panel + lane % 4 * 8 >= K)) continue;
-                fades[r] = true;
-                if (wide_decay) decay[r].read(rows.log_decays[token + r] + 32 * panel);
-                query[r] = load<Vector<u32, 4>>(rows.queries[token + r] + 32 * panel);
-                key[r] = load<Vector<u32, 4>>(rows.keys[token + r] + 32 * panel);
-                if (wide_erase) erase[r].read(rows.erases[token + r] + 32 * panel);
-            }
-            if (own.apart) decay[0] = {}, fades[0] = false;
+            const Panel given = reads_ahead ? next : read(panel);
+            if (reads_ahead && panel + 1 < panels) next = read(panel + 1);
+            Vector<u32, 4> query[2], key[2], probe[2];
             auto log_decay = [&](int r, int i) {
                 if (!wide_decay) return own.log_decay[r];
-                return raw_decay && !fades[r] ? 0 : rows.decay_gate(rows.biased(decay[r][i], 32 * panel + i));
+                const bool real = token + r < length && (K % 32 == 0 || 32 * panel + lane % 4 * 8 < K);
+                const int c = K % 32 ? min(32 * panel + int(lane % 4 * 8), K - 8) : 32 * panel + lane % 4 * 8;
+                const f32 found = gates.decay_gate(gates.biased(given.decay.rows[r][i], c + i));
+                return (raw_decay && !real) || (own.apart && !r) ? 0 : found;
             };
 
-            // Four channels make a step of the products. Their words are then replaced by those of the Record.
+            // Four channels make a step of the products. It leaves their words of the Record.
             #pragma unroll
             for (int step = 0; step < 2; step++) {
                 Decays<2, 4> decays[4];
@@ -54,12 +67,13 @@ prepare.by_channel = cuda [[
                     const int at = 4 * step + i;
                     decays[i] = Decays<2, 4>({log_decay(0, at), log_decay(1, at)});
                     #pragma unroll
-                    for (int r = 0, w = 2 * step + i / 2; r < 2; r++) {
-                        q[r][i] = of_query[r] * unpack(query[r][w], i % 2);
-                        k[r][i] = of_key[r] * unpack(key[r][w], i % 2);
+                    for (int r = 0; r < 2; r++) {
+                        q[r][i] = of_query[r] * given.query.rows[r][at];
+                        k[r][i] = of_key[r] * given.key.rows[r][at];
                         own_score[r] += q[r][i] * k[r][i];
                         q[r][i] *= decays[i].since[0][r];
-                        p[r][i] = -(wide_erase ? erase[r][at] : own.erase[r]) * k[r][i] * decays[i].since[0][r];
+                        const f32 erase = wide_erase ? given.erase.rows[r][at] : own.erase[r];
+                        p[r][i] = -erase * k[r][i] * decays[i].since[0][r];
                     }
                 }
                 auto word = [](const f32 (&x)[2][4], int n) { return pack(x[n % 2][n & 2], x[n % 2][n | 1]); };
@@ -105,48 +119,28 @@ prepare.by_channel = cuda [[
 ---For one decay and one erase gate in a head, as in Gated DeltaNet. They factor out of the sums over channels, as the
 ---norms do. So the rows go into the tensor cores as they are in memory, and each element is scaled only once.
 prepare.by_head = cuda [[
-    // Of a Block of tokens by tokens, for the lane's row r.
-    __device__ __forceinline__ f32 diagonal(Block& block, int r) {
-        f32 x = 0;
-        #pragma unroll
-        for (int i = 0; i < 4; i++) x = Pair(r, i).row == Pair(r, i).column ? block.at(r, i) : x;
-        return sum_over_lanes<4>(x);
-    }
-
     __device__ __forceinline__ void prepare(Record& record, const Gates& gates, const Writes& writes, int first,
                                             int length, bool opens, f32 scale, void* work) {
         const u32 lane = threadIdx.x % 32;
         const int token = first + lane / 4 * 2;
         const auto queries = gates.queries.from(lane % 4 * 8), keys = gates.keys.from(lane % 4 * 8);
-        auto read = [&](const Rows<const dtype>& from, int panel, int r) {
-            Vector<u32, 4> words = {};
-            if (token + r < length && (K % 32 == 0 || 32 * panel + lane % 4 * 8 < K))
-                words = load<Vector<u32, 4>>(from[token + r] + 32 * panel);
-            return words;
-        };
         const NarrowGates own(gates, writes, token, length, opens);
 
         // The products of all pairs of rows.
         Block key_key = {}, key_query = {}, query_query = {};
         #pragma unroll 4
         for (int panel = 0; panel < panels; panel++) {
-            const Vector<u32, 4> query[] = {read(queries, panel, 0), read(queries, panel, 1)};
-            const Vector<u32, 4> key[] = {read(keys, panel, 0), read(keys, panel, 1)};
+            const PanelRows query(queries, panel, token, length), key(keys, panel, token, length);
             #pragma unroll
-            for (int w = 0; w < 4; w += 2) {
-                const Operand q{{query[0][w], query[1][w], query[0][w + 1], query[1][w + 1]}};
-                const Operand k{{key[0][w], key[1][w], key[0][w + 1], key[1][w + 1]}};
+            for (int step = 0; step < 2; step++) {
+                const Operand q = query.operand(step), k = key.operand(step);
                 key_key.add(k, k.other_side());
                 key_query.add(k, q.other_side());
                 if (l2norm) query_query.add(q, q.other_side());
             }
         }
-        f32 of_query[2], of_key[2];
-        #pragma unroll
-        for (int r = 0; r < 2; r++) {
-            of_query[r] = scale * inverse_norm(l2norm ? diagonal(query_query, r) : 0);
-            of_key[r] = inverse_norm(l2norm ? diagonal(key_key, r) : 0);
-        }
+        const f32 of_query[] = {scale * inverse_norm(query_query, 0), scale * inverse_norm(query_query, 1)};
+        const f32 of_key[] = {inverse_norm(key_key, 0), inverse_norm(key_key, 1)};
 
         // The Record's rows, from a second reading.
         const Decays<2, 4> rows(own.log_decay);
@@ -157,13 +151,13 @@ prepare.by_head = cuda [[
         };
         #pragma unroll 4
         for (int panel = 0; panel < panels; panel++) {
+            const PanelRows given_query(queries, panel, token, length), given_key(keys, panel, token, length);
             Vector<u32, 4> probe[2], query[2], key[2];
             #pragma unroll
             for (int r = 0; r < 2; r++) {
-                query[r] = scaled(read(queries, panel, r), of_query[r] * rows.since[levels][r]);
-                key[r] = read(keys, panel, r);
-                probe[r] = scaled(key[r], -own.erase[r] * of_key[r] * rows.since[levels][r]);
-                key[r] = scaled(key[r], of_key[r] * rows.until[levels][r]);
+                query[r] = scaled(given_query.words(r), of_query[r] * rows.since[levels][r]);
+                probe[r] = scaled(given_key.words(r), -own.erase[r] * of_key[r] * rows.since[levels][r]);
+                key[r] = scaled(given_key.words(r), of_key[r] * rows.until[levels][r]);
             }
             record.probes.fill(panel, probe), record.queries.fill(panel, query), record.keys.fill(panel, key);
             record.decay[panel][lane / 8][lane % 8] = rows.whole;

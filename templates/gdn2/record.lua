@@ -92,6 +92,31 @@ local RECORD = cuda [[
         store(transposed.bytes + swizzle<32>(row_of_token(lane % 16), lane / 16 * 16), words);
     }
 
+    // A lane's 8 channels of a panel, for its two tokens. They are 0 past the end of the sequence and of the row.
+    template <class Element> struct PanelRows {
+        Packed<Element, 8> rows[2] = {};
+
+        PanelRows() = default;
+        __device__ __forceinline__ PanelRows(const Rows<const Element>& from, int panel, int token, int length) {
+            #pragma unroll
+            for (int r = 0; r < 2; r++)
+                if (token + r < length && (K % 32 == 0 || 32 * panel + threadIdx.x % 4 * 8 < K))
+                    rows[r].read(from[token + r] + 32 * panel);
+        }
+        __device__ __forceinline__ const Vector<u32, 4>& words(int r) const { return rows[r].parts[0]; }
+        __device__ __forceinline__ Operand operand(int step) const {
+            return {{words(0)[2 * step], words(1)[2 * step], words(0)[2 * step + 1], words(1)[2 * step + 1]}};
+        }
+    };
+
+    // What a lane's token r is multiplied by, from the products of all pairs of rows.
+    __device__ __forceinline__ f32 inverse_norm(Block& products, int r) {
+        f32 x = 0;
+        #pragma unroll
+        for (int i = 0; i < 4; i++) x = Pair(r, i).row == Pair(r, i).column ? products.at(r, i) : x;
+        return l2norm ? inverse_norm(sum_over_lanes<4>(x)) : 1;
+    }
+
     // It pays where few warps prepare. Where there are enough to hide each other's reads, it only costs.
     __device__ __forceinline__ void prefetch_chunk(const Gates& gates, int first, int length) {
         const int t = first + threadIdx.x % 16;
@@ -164,7 +189,8 @@ function record.by_head(p) return not gate.is_wide(p, "log_decay") and not gate.
 
 ---Defines Record and `prepare`.
 ---@param plan Plan
-function record.include(plan)
+---@param reads_ahead boolean whether a warp has the registers to read one panel while it works on another
+function record.include(plan, reads_ahead)
     local p = plan.p
     local narrow = not gate.is_wide(p, "write")
     plan:include(RECORD {
@@ -172,7 +198,7 @@ function record.include(plan)
         writes = narrow and "NarrowWrites writes;" or {},
         fill_writes = narrow and "record.writes.fill(own.write);" or {},
     })
-    plan:include(record.by_head(p) and prepare.by_head or prepare.by_channel)
+    plan:include(record.by_head(p) and prepare.by_head or prepare.by_channel { reads_ahead = reads_ahead })
 end
 
 ---Prepares every chunk at once, into the buffer `records`.

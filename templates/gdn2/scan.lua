@@ -105,8 +105,8 @@ local SCAN = cuda [[
         // A warp brings a token into shared memory. `given(t, column)` reads one of its elements.
         template <class Given>
         __device__ __forceinline__ void stage(Token& token, int t, const Gates& gates, f32 scale, Given given) const {
-            const f32 of_query = scale * inverse_norm<32, 1>(gates.queries[t], true);
-            const f32 of_key = inverse_norm<32, 1>(gates.keys[t], true);
+            const f32 of_query = scale * inverse_norm<32, 1>(gates.queries[t]);
+            const f32 of_key = inverse_norm<32, 1>(gates.keys[t]);
             constexpr int passes = ceil_div(channels, 32);
             f32 query[passes] = {}, key[passes] = {}, erase[passes] = {}, log_decay[passes] = {};
             #pragma unroll

@@ -34,14 +34,17 @@ local KERNEL = cuda [[
     Shared& shared = *(Shared*)shared_memory();
     auto at = [](Column& column, int t) -> f32& { return column[t % own / 4 * relay + t / own][t % 4]; };
     for (int t = threadIdx.x / 32; t < span; t += threads / 32) {
-        const f32 of_query = inverse_norm<32, 1>(gates.queries[t], t < sequence.length);
-        const f32 of_key = inverse_norm<32, 1>(gates.keys[t], t < sequence.length);
+        const f32 of_query = inverse_norm<32, 1>(gates.queries[min(t, sequence.length - 1)]);
+        const f32 of_key = inverse_norm<32, 1>(gates.keys[min(t, sequence.length - 1)]);
         if (threadIdx.x % 32 == 0) shared.of_query[t] = f32(scale) * of_query, shared.of_key[t] = of_key;
     }
     sync_block();
 
     // This thread's tokens. Those past the end change nothing.
     const int leg = threadIdx.x % relay, row = threadIdx.x / relay, c = first_channel + row;
+    struct Seen {  // by the recurrence, or the gradient of that. The query is scaled, and a probe is -erase * key
+        f32 query, key, probe, log_decay;
+    };
     Seen seen[own] = {}, grad[own] = {};
     f32 decay[own], whole = 1;
     #pragma unroll
@@ -127,8 +130,10 @@ local KERNEL = cuda [[
     #pragma unroll
     for (int i = 0; i < own; i++) {
         const int t = own * leg + i;
-        if (t < sequence.length && c < K) results.write<1>(t, {grad[i]}, {seen[i].key}, {gates.erase(t, c)});
-        results.write_sums<relay>(t, t < sequence.length && c < K, {grad[i]}, {seen[i].key});
+        const bool real = t < sequence.length && c < K;
+        const f32 of_key = grad[i].key - (real ? gates.erase(t, c) : 0) * grad[i].probe;
+        const Found found{f32(scale) * grad[i].query, of_key, -seen[i].key * grad[i].probe, grad[i].log_decay};
+        results.write<relay, 1>(t, real, {found});
     }
 ]]
 
@@ -151,5 +156,5 @@ return function(plan, p, c)
             before = scan.from_boundaries(p, c) and scan.boundary(p) or "states + (piece * H + head) * (K * W)",
         },
     }
-    gradients.finish(plan)
+    gradients.finish(plan, c)
 end

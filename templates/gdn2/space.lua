@@ -6,6 +6,7 @@ local dtype = require "lib.dtype"
 local expr = require "lib.expr"
 local fitted = require "lib.fitted"
 local gate = require "gdn2.gate"
+local gradients = require "gdn2.gradients"
 local lists = require "lib.lists"
 local pieces = require "gdn2.pieces"
 local record = require "gdn2.record"
@@ -62,8 +63,6 @@ local BACKWARD_KNOBS = {
     { "crew", { 4, 8, 2 }, when = chunked, doc = "warps of 16 channels in a block of the gradients" },
 }
 
-local PREPARING = 128 -- registers
-
 local function least_alignment(p, measure)
     local least = math.maxinteger
     for _, tensor in pairs(p.tensors) do
@@ -83,15 +82,6 @@ local function scan_objection(p, c)
     if c.warps > 1 and shape.width >= 2 * signature.columns(p) then return "half of the warps would have no columns" end
 end
 
----@return Footprint
-local function sweep_footprint(p, c)
-    local carrying = expr.round_up(p.K, 16) * c.columns // 32 + 40 + c.columns
-    return {
-        threads = 32 * (c.warps + c.feeders), registers = math.max(carrying, c.fused and PREPARING or 0),
-        shared = sweep.shape(p, c).shared,
-    }
-end
-
 local function chunked_objection(p, c)
     if p.dtype == "f32" then return "f32 is exact, so it stays off the tensor cores" end
     if p.K < 32 then return "keys of so few channels are much alike, which magnifies the rounding to halves" end
@@ -107,7 +97,7 @@ local function chunked_objection(p, c)
     if c.feeders > c.stages then return "a feeder needs a stage of its own" end
     if c.fused and c.stages > c.feeders + 4 then return "more stages would stay empty" end
     if c.feeders > 2 and not c.fused then return "two warps are enough to copy" end
-    local _, too_large = block.fits(p.target, sweep_footprint(p, c))
+    local _, too_large = block.fits(p.target, sweep.footprint(p, c))
     if too_large then return too_large end
     if not p.has.grad_output then return end
     if c.crew > 2 and 16 * c.crew >= 2 * p.K then return "half of the crew would have no channels" end
@@ -161,7 +151,7 @@ local function sweep_cycles(p, c, heads, slices, length)
     local prepare = effort * (fitted(1000) + fitted(700) * steps) * (1 + (c.warps * tall + c.feeders) / fitted(40))
     local feed = c.fused and prepare / math.min(c.feeders, c.stages - 0.5) or 1000 / (c.stages - 1)
     local alone = 4000 + (c.fused and prepare or 0) + chunks * block.overlapped(carry, feed)
-    return in_waves(p, heads * slices * pieces.directions(p), sweep_footprint(p, c), alone,
+    return in_waves(p, heads * slices * pieces.directions(p), sweep.footprint(p, c), alone,
         chunks * steps * (fitted(26) * c.warps + (c.fused and effort * fitted(190) or 0))), prepare
 end
 
@@ -189,7 +179,8 @@ local function chunked_cycles(p, c, heads, length)
     end
     if directions == 1 then return cycles end
     local bytes = 20 * p.K + 6 * p.V + 8 * p.K * p.V / c.span
-    return cycles + memory_cycles(p, rows * bytes) * (1.6 + 0.6 / c.crew + (c.crew > 4 and 0.15 or 0))
+    local slowness = 0.7 + 0.6 / c.crew + (c.crew > 4 and 0.1 or 0)
+    return cycles + memory_cycles(p, rows * (bytes * slowness + (gradients.wait(p, c) and 20 * p.K or 0)))
 end
 
 local function estimate(p, c)

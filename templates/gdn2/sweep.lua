@@ -3,6 +3,7 @@
 --
 -- Producer warps (`feeders`) take the chunks in turn. They copy a chunk's Record into a stage, or prepare it there.
 -- A block takes a whole sequence, or under the strategy `split` one of its pieces: see pieces.lua.
+local block = require "lib.block"
 local chunk = require "gdn2.chunk"
 local cuda = require "lib.template"
 local expr = require "lib.expr"
@@ -16,6 +17,9 @@ local slots = require "gdn2.slots"
 local tokens = require "gdn2.tokens"
 
 local sweep = {}
+
+local AT_LAUNCH, KEPT, TAKEN = 168, 144, 216 -- registers: of each of 12 warps, and after 8 of them have handed over
+local PREPARING, READING_AHEAD = 128, 40
 
 local KERNEL = cuda [[
     ${start}
@@ -34,6 +38,7 @@ local KERNEL = cuda [[
 
     // Producer warps fill the stages, and go over the sequence again if the consumers ask for that.
     if (threadIdx.x >= 32 * warps) {
+        ${give}
         auto copy_slabs = [&](int first, Stage& stage) {
             ${copy_slabs}
         };
@@ -45,6 +50,7 @@ local KERNEL = cuda [[
     }
 
     // Consumer warps carry the state through them.
+    ${take}
     ${drain}
 ]]
 
@@ -61,12 +67,14 @@ local FIND_SLOT = cuda [[
 local PREPARE_HERE = cuda [[
     ${gates}
     const auto writes = ${writes};
-    pipeline.produce(passed, chunks, [&](int n) { prefetch_chunk(gates, nth(n) * chunk_tokens, length); },
-        [&](int n, Stage& stage, Barrier&) {
-            copy_slabs(nth(n) * chunk_tokens, stage);
-            prepare(stage.record, gates, writes, nth(n) * chunk_tokens, length, !piece.index && !nth(n), scale,
-                    pipeline.shared.work + (threadIdx.x / 32 - warps) * ${work});
-        });
+    auto prefetch_next = [&](int n) {
+        if (n + feeders < chunks) prefetch_chunk(gates, nth(n + feeders) * chunk_tokens, length);
+    };
+    pipeline.produce(passed, chunks, prefetch_next, [&](int n, Stage& stage, Barrier&) {
+        copy_slabs(nth(n) * chunk_tokens, stage);
+        prepare(stage.record, gates, writes, nth(n) * chunk_tokens, length, !piece.index && !nth(n), scale,
+                pipeline.shared.work + (threadIdx.x / 32 - warps) * ${work});
+    });
 ]]
 
 local COPY_RECORDS = cuda [[
@@ -210,6 +218,29 @@ function sweep.shape(p, c)
     }
 end
 
+local function carrying(p, c) return expr.round_up(p.K, 16) * c.columns // 32 + 40 + c.columns end
+
+---Whether two warpgroups of producers give registers to one of consumers, which would not fit otherwise.
+local function hands_over(p, c)
+    local needed = carrying(p, c)
+    return p.target.has.wgmma and c.warps == 4 and c.feeders == 8 and needed > AT_LAUNCH and needed <= TAKEN
+end
+
+---@param p Problem
+---@param c Config
+---@return Footprint
+function sweep.footprint(p, c)
+    return {
+        threads = 32 * (c.warps + c.feeders), shared = sweep.shape(p, c).shared,
+        registers = hands_over(p, c) and AT_LAUNCH or math.max(carrying(p, c), c.fused and PREPARING or 0),
+    }
+end
+
+local function reads_ahead(p, c)
+    local footprint = { threads = 32 * (c.warps + c.feeders), shared = 0, registers = PREPARING + READING_AHEAD }
+    return c.fused and not hands_over(p, c) and block.fits(p.target, footprint) or false
+end
+
 ---@class SweepPass What one launch of the kernel does.
 ---@field name string
 ---@field pieces Int how many it takes
@@ -243,6 +274,8 @@ local function launch(plan, c, pass)
             start = { pass.answers and padding.may_start(p) or {}, check }, answers = pass.answers or false,
             slices = slices, directions = directions, sequences = tokens.sequences(p), find_piece = pass.find_piece,
             find_slot = find_slot, drain = pass.drain,
+            give = hands_over(p, c) and ("setmaxnreg_dec<%d>();"):format(KEPT) or {},
+            take = hands_over(p, c) and ("setmaxnreg_inc<%d>();"):format(TAKEN) or {},
             copy_slabs = {
                 copy("values", "value"), gate.is_wide(p, "write") and copy("writes", "write") or {},
                 p.has.grad_output and "if (rewind) " .. copy("grad_outputs", "grad_output") or {},
@@ -258,7 +291,7 @@ end
 local function run(plan, c, name, drain)
     local p = plan.p
     chunk.include(plan)
-    record.include(plan)
+    record.include(plan, reads_ahead(p, c))
     pieces.include(plan, c)
     plan:include(require "lib.gemm.pipeline")
     plan:include(require "gdn2.sweep_stages" (sweep.shape(p, c)))

@@ -102,22 +102,18 @@ local SEQUENCES = cuda [[
     // What a row of query or key is multiplied by. The branches in 1 / sqrtf(x) would hold up the next row's reads.
     __device__ __forceinline__ f32 inverse_norm(f32 squares) { return l2norm ? inverse_sqrt(squares + 1e-6f) : 1; }
 
-    // A lane's share of a row's squares. `lanes` neighbours read it together, in vectors.
-    template <int lanes, int vec> __device__ __forceinline__ f32 own_squares(const dtype* row, bool real) {
+    // `lanes` neighbours read the row together, in vectors. With no branch around them, the reads are all in flight.
+    template <int lanes, int vec> __device__ __forceinline__ f32 inverse_norm(const dtype* row) {
         f32 squares = 0;
         #pragma unroll
         for (int first = 0; l2norm && first < K; first += lanes * vec) {
             const int c = first + threadIdx.x % lanes * vec;
-            Vector<dtype, vec> x = {};
-            if (real && c < K) x = load<Vector<dtype, vec>>(row + c);
+            const bool real = first + lanes * vec <= K || c < K;
+            const auto x = load<Vector<dtype, vec>>(row + (real ? c : 0));
             #pragma unroll
-            for (int i = 0; i < vec; i++) squares += f32(x[i]) * f32(x[i]);
+            for (int i = 0; i < vec; i++) squares += real ? f32(x[i]) * f32(x[i]) : 0;
         }
-        return squares;
-    }
-
-    template <int lanes, int vec> __device__ __forceinline__ f32 inverse_norm(const dtype* row, bool real) {
-        return l2norm ? inverse_norm(sum_over_lanes<lanes>(own_squares<lanes, vec>(row, real))) : 1;
+        return l2norm ? inverse_norm(sum_over_lanes<lanes>(squares)) : 1;
     }
 ]]
 
