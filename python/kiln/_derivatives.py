@@ -54,7 +54,8 @@ def stage_of(signature: Signature, step: Step, made: Mapping[str, str]) -> Stage
 def make_plan(signature: Signature, wanted: Names) -> Plan:
     results = [None if name in signature.redundant else f"grad_{name}" for name in wanted]
     places = {f"grad_{name}": at for at, name in enumerate(signature.output_names)}
-    needed, stages, sizes = {name for name in results if name}, [], {}
+    needed, stages = {name for name in results if name}, []
+    sizes: dict[str, Callable[[Extents], Any]] = {}
     requires: dict[str, int] = {}
     for step in reversed(signature.steps):
         if made := {own: name for own, name in step.outputs.items() if name in needed}:

@@ -72,8 +72,8 @@ function op.plan(plan, p)
     plan:include(compact.voxel)
     plan:include(window.across(p, p.transposed))
     hash_table.insert(plan, CONFIG, {
-        key = KEY { kz = p.kernel[3], read = compact.reader(p.tensors.coords), bits = bits }, screen = SCREEN, planes = taps,
-        item = ("blockIdx.y << %d | row"):format(bits), distinct = p.N * reach(p),
+        key = KEY { kz = p.kernel[3], read = compact.reader(p.tensors.coords), bits = bits }, screen = SCREEN,
+        planes = taps, item = ("blockIdx.y << %d | row"):format(bits), distinct = p.N * reach(p),
     })
     compact.plan(plan, {
         items = p.N, planes = taps, chosen = hash_table.lowest(item) .. " == " .. item,

@@ -212,7 +212,7 @@ function kernel.add(plan, name, stage, t, follows)
     heading[2] = not stage.frame.runs and kernel.describe(ix, stage, tiling.needs(ix, stage, spans)) or nil
     local walk = stage.frame.folded and partial.begin(top, t)
     local along = walk and ix:form(spans[stage.frame.folded].first).terms[1]
-    block.walk = along and { tile = along.atom, stride = tostring(walk.blocks[stage.frame.folded]) } or nil
+    block.walk = walk and along and { tile = along.atom, stride = tostring(walk.blocks[stage.frame.folded]) } or nil
     declare_grid(top, walk and walk.blocks or t.blocks, spans, stage.frame.folded)
     top:add(teams == 1 and "const int lane = threadIdx.x;"
         or stage.interleaved and ("const int team = threadIdx.x %% %d, lane = threadIdx.x / %d;"):format(teams, teams)
