@@ -164,6 +164,14 @@ function expr.substitute(e, values)
     return (apply(e.op, expr.substitute(e[1], values), e[2] and expr.substitute(e[2], values)))
 end
 
+---@param e Int
+---@param name string of a variable
+---@return boolean
+function expr.uses(e, name)
+    if type(e) ~= "table" then return false end
+    return e.name == name or expr.uses(e[1], name) or expr.uses(e[2], name)
+end
+
 ---If `e` is a variable plus a constant, returns those two.
 ---@param e Int
 ---@return Expr? variable

@@ -28,7 +28,7 @@ local faces = {}
 
 local DEFAULT_RAGGED = 67
 
----@alias Sizing fun(dim: DimSpec, value: integer): Int? what stands for a dynamic dimension
+---@alias Sizing fun(dim: DimSpec, value: integer, call: Call): Int? what stands for a dynamic dimension
 
 ---@type Sizing
 function faces.actual(_, value) return value end
@@ -36,9 +36,15 @@ function faces.actual(_, value) return value end
 ---@type Sizing
 function faces.bucket(dim, value) return expr.min(expr.ceil_pow2(value), dim.max or math.maxinteger) end
 
+---The call's own kernels run at this size, so rows whose length it sets must stay as aligned as they are.
 ---@type Sizing
-function faces.ragged(dim)
-    return dim.ragged or math.max(dim.min or 0, math.min(DEFAULT_RAGGED, dim.max or DEFAULT_RAGGED))
+function faces.ragged(dim, value, call)
+    local size = dim.ragged or math.max(dim.min or 0, math.min(DEFAULT_RAGGED, dim.max or DEFAULT_RAGGED))
+    for _, tensor in ipairs(call.tensors) do
+        local row = tensor.present and tensor.spec.dynamic_rows and tensor.shape[2] and tensor.shape[#tensor.shape]
+        if expr.uses(row or 0, dim[1]) then size = size + (value - size) % tensor.best_align end
+    end
+    return size
 end
 
 ---The call as a problem string. An attribute at a constant default, or equal to the one that it
@@ -51,7 +57,7 @@ function faces.spell(call, sizing, with_scalars)
     local words, optional = { call.name }, {}
     for _, dim in ipairs(call.dims) do
         local value = not dim.absent and call.values[dim[1]] or nil
-        if dim.dynamic then value = sizing(dim, value) end
+        if dim.dynamic then value = sizing(dim, value, call) end
         words[#words + 1] = value and ("%s=%d"):format(dim[1], value)
     end
     for _, specs in ipairs { call.attributes, with_scalars and call.scalars or nil } do

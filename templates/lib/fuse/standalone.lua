@@ -27,7 +27,7 @@ local standalone = { DIMS = { "B", "B2", "B3", "B4", "B5", "B6", "B7", "B8" } }
 
 local USUAL_ROWS, USUAL_COLUMNS, USUAL_EXTENT = 4096, 1024, 64
 local SHORTEST_ROW, LONGEST_ROW = 33, 1 << 18 -- that may be dynamic
-local RAGGED = { 3, 23, 5 } -- of several leading dimensions
+local RAGGED_ROW, RAGGED = 80, { 3, 23, 5 } -- the latter, of several leading dimensions
 
 ---@type AttributeSpec, AttributeSpec
 standalone.fn, standalone.dtype =
@@ -125,8 +125,8 @@ local function check_effect(asked, fusion, set, float)
     end
 end
 
----The dynamic dimensions. A row's ragged size is aligned as its own is, so that the same kernel serves both.
-local function dims_of(fusion, sizes)
+---The dynamic dimensions.
+local function dims_of(fusion)
     local rows, dims, leading = {}, {}, 0
     for _, declared in ipairs(fusion.declared) do
         rows[declared.shape and declared.shape[2] and tostring(declared.shape[#declared.shape]) or 0] = true
@@ -136,7 +136,7 @@ local function dims_of(fusion, sizes)
             leading = leading + (rows[name] and 0 or 1)
             dims[#dims + 1] = {
                 name, dynamic = true, default = axis == 1 and USUAL_ROWS or USUAL_EXTENT, always = true,
-                ragged = rows[name] and 80 + sizes[name] % 16 or RAGGED[leading] or 2,
+                ragged = rows[name] and RAGGED_ROW or RAGGED[leading] or 2,
             }
         end
     end
@@ -187,16 +187,16 @@ function standalone.infer(asked, spec)
             guesses = guesses_for(first, sizes, tensors, has_rows), taken = spec.taken, complete = spec.complete,
         })
         fusion.main = fusion.traced[spec.expression.attribute]
-        return fusion, sizes
+        return fusion
     end
-    local fusion, sizes = led_by(leader(tensors), true)
+    local fusion = led_by(leader(tensors), true)
     local indices = lookup(fusion, tensors)
-    if indices then fusion, sizes = led_by(indices, false) end
+    if indices then fusion = led_by(indices, false) end
     check_effect(asked, fusion, set, float)
     for dim, size in pairs(set) do
         if fusion.dynamic[dim] then table.insert(asked.settings, { name = dim, text = tostring(size) }) end
     end
-    return fusion, dims_of(fusion, sizes)
+    return fusion, dims_of(fusion)
 end
 
 local function heaviest(stages)

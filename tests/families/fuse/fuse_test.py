@@ -206,6 +206,11 @@ class Tilings(Fused):
     def test_dynamic_rows(self):
         self.check("function(x, y) return softmax(x + y) end", "x:f16[B,B2,B3],y:f16[B2,B3]", "B=3", "B2=5", "B3=102")
 
+    def test_the_tuners_small_sample_keeps_the_rows_of_results_aligned(self):
+        """B2 is the length of no input's rows."""
+        problem = "fn=function(x) return logsumexp(x, -1), x * 2 end", "inputs=x:f32[B,B2,B3]", "B=2", "B2=8", "B3=36"
+        self.kiln("tune", "fuse", *problem, "--effort", "quick", "--device", DEVICE)
+
     def test_a_weights_gradient_beside_its_inputs(self):
         fn, inputs = "function(x, w) return rms_norm(x, w, 1e-6) end", "x:bf16[B,B2,136],w:bf16[136]"
         self.check(fn, inputs, "B=3", "B2=70", op="fuse.backward")
