@@ -18,8 +18,7 @@ local tokens = require "gdn2.tokens"
 
 local sweep = {}
 
-local AT_LAUNCH, KEPT, TAKEN = 168, 144, 216 -- registers: of each of 12 warps, and after 8 of them have handed over
-local PREPARING, READING_AHEAD = 128, 40
+local PREPARING, READING_AHEAD = 128, 40 -- registers
 
 local KERNEL = cuda [[
     ${start}
@@ -38,7 +37,6 @@ local KERNEL = cuda [[
 
     // Producer warps fill the stages, and go over the sequence again if the consumers ask for that.
     if (threadIdx.x >= 32 * warps) {
-        ${give}
         auto copy_slabs = [&](int first, Stage& stage) {
             ${copy_slabs}
         };
@@ -50,7 +48,6 @@ local KERNEL = cuda [[
     }
 
     // Consumer warps carry the state through them.
-    ${take}
     ${drain}
 ]]
 
@@ -218,27 +215,20 @@ function sweep.shape(p, c)
     }
 end
 
-local function carrying(p, c) return expr.round_up(p.K, 16) * c.columns // 32 + 40 + c.columns end
-
----Whether two warpgroups of producers give registers to one of consumers, which would not fit otherwise.
-local function hands_over(p, c)
-    local needed = carrying(p, c)
-    return p.target.has.wgmma and c.warps == 4 and c.feeders == 8 and needed > AT_LAUNCH and needed <= TAKEN
-end
-
 ---@param p Problem
 ---@param c Config
 ---@return Footprint
 function sweep.footprint(p, c)
+    local carrying = expr.round_up(p.K, 16) * c.columns // 32 + 40 + c.columns
     return {
         threads = 32 * (c.warps + c.feeders), shared = sweep.shape(p, c).shared,
-        registers = hands_over(p, c) and AT_LAUNCH or math.max(carrying(p, c), c.fused and PREPARING or 0),
+        registers = math.max(carrying, c.fused and PREPARING or 0),
     }
 end
 
 local function reads_ahead(p, c)
     local footprint = { threads = 32 * (c.warps + c.feeders), shared = 0, registers = PREPARING + READING_AHEAD }
-    return c.fused and not hands_over(p, c) and block.fits(p.target, footprint) or false
+    return c.fused and block.fits(p.target, footprint) or false
 end
 
 ---@class SweepPass What one launch of the kernel does.
@@ -274,8 +264,6 @@ local function launch(plan, c, pass)
             start = { pass.answers and padding.may_start(p) or {}, check }, answers = pass.answers or false,
             slices = slices, directions = directions, sequences = tokens.sequences(p), find_piece = pass.find_piece,
             find_slot = find_slot, drain = pass.drain,
-            give = hands_over(p, c) and ("setmaxnreg_dec<%d>();"):format(KEPT) or {},
-            take = hands_over(p, c) and ("setmaxnreg_inc<%d>();"):format(TAKEN) or {},
             copy_slabs = {
                 copy("values", "value"), gate.is_wide(p, "write") and copy("writes", "write") or {},
                 p.has.grad_output and "if (rewind) " .. copy("grad_outputs", "grad_output") or {},

@@ -27,10 +27,6 @@ class Configs(FamilyConfigs):
         problem = f"backward S=5 T=150 H=2 K=40 V=24 l2norm=true {KDA} {LEARNT},cu_seqlens"
         self.check(f"{problem} config=strategy=chunked,crew=4", 1)
 
-    def test_producers_that_hand_their_registers_over(self):
-        config = "strategy=chunked,warps=4,columns=32,fused=true,feeders=8,stages=8"
-        self.check(f"forward B=1 T=300 H=1 K=128 V=72 l2norm=true {KDA} config={config}")
-
     @unittest.skipUnless(DEVICE == "cuda", "races need a real card's queues")
     def test_a_crowded_card_gives_every_ring_the_same_results(self):
         problem = "gdn2.backward B=8 T=2048 H=16 dtype=bf16 config=strategy=chunked,fused=false,span=64,crew=4"
