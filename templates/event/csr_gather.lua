@@ -32,7 +32,7 @@ end
 op.gradient = signature.gradient_of_gather("event.csr_scatter", "event.csr_weight_grad")
 op.linear = gather.linear
 
-local TILE, DEPTH = 32, 8 -- synapses of a lane: in a tile, and in flight
+local TILE, DEPTH = 32, 4 -- of a lane: synapses in a tile, and vectors in flight
 local FINISHERS = 256 -- threads in a block of the last kernel
 
 local ceil_div = expr.ceil_div --[[@as fun(a: integer, b: integer): integer]]
@@ -47,12 +47,12 @@ op.space = { version = 1, knobs = staging.knobs {}, legal = staging.legal }
 function op.space.estimate(p, c)
     if signature.is_unconnected(p) then return 0 end
     local s, tiles = shape(p, c)
-    local ends = math.min(wiring.row(p), TILE * c.lanes)
-    local synapses = (p.nnz + p.n_pre * c.lanes) / s.parts -- with the lanes that a row's end leaves idle
-    local reading = signature.synapse_bytes(p) * math.max(1, 8 / c.lanes) / machine.BYTES
+    local ends, span = math.min(wiring.row(p), TILE * c.lanes), c.lanes * signature.widest(p, "weight")
+    local synapses = (p.nnz + p.n_pre * span) / s.parts -- with the lanes that a row's end leaves idle
+    local reading = signature.synapse_bytes(p) * math.max(1, 8 / span) / machine.BYTES
     return machine.kernel(p.target, {
         blocks = p.B * s.slices * s.parts, threads = c.block, shared = s.shared,
-        waits = ceil_div(s.turns, s.parts) * (1 + 2 * ceil_div(ends, c.lanes * DEPTH)),
+        waits = ceil_div(s.turns, s.parts) * (1 + 2 * ceil_div(ends, span * DEPTH)),
         busy = synapses * (reading + 1 / s.slices / staging.fetching(p, c)) + s.shared / machine.BYTES,
     }) + machine.pass(p.target, 8.0 * p.B * s.slices * (p.n_pre + tiles))
 end
@@ -72,64 +72,67 @@ local TILES = cuda [[
 local MARK = cuda [[
     const Offsets rows{offsets.data, bad_offsets};
     const Span within = tiles_within(rows.span(rows.row_of(t * tile)));
-    tile_lengths[t] = within.begin <= t && t < within.end ? tile : 0;
+    is_segment[t] = within.begin <= t && t < within.end;
 ]]
 
 local SEGMENTS = cuda [[
     // A block has a slice of post, and takes a part of the segments.
     constexpr u32 parts = ${s.parts}, range = ${s.range}, threads = ${c.block};
-    constexpr u32 lanes = ${c.lanes}, depth = ${depth}, height = threads / lanes;
+    constexpr u32 lanes = ${c.lanes}, width = ${width}, depth = ${depth}, height = threads / lanes;
+    constexpr u32 in_vectors = nnz / width * width;
+    constexpr bool weighted = ${weighted};
+    using Weights = Vector<dtype, width>;
     const u32 slice = blockIdx.x % slices, b = blockIdx.x / slices % u32(B), part = blockIdx.x / slices / u32(B);
     const u32 first = slice * range, size = min(n_post - first, range);
     const dtype* values = post + i64(b) * n_post + first;
     let_next_start();
     ${stage}
 
-    // What says where a segment lies is read a turn ahead.
-    struct Marks {
-        offset_dtype begin, end;
-        u32 tile_length;
-    };
-    auto marks_of = [&](i64 segment) {
-        const u32 row = min(max(segment - tiles, i64(0)), i64(n_pre - 1));
-        return Marks{offsets[row], offsets[row + 1], tiles ? tile_lengths[min(segment, i64(tiles) - 1)] : 0};
-    };
-    Marks next = marks_of(part * height + threadIdx.x / lanes);
-
     RangeCheck checked;
     for (i64 top = part * height; top < segments; top += parts * height) {
         // A segment is a span less a gap, which in a row is its tiles.
         const i64 segment = top + threadIdx.x / lanes;
-        const Marks marks = next;
-        next = marks_of(segment + parts * height);
         Span span = {}, gap = {};
         if (segment < tiles) {
-            span = {u32(segment * tile), u32(segment * tile) + marks.tile_length};
+            if (is_segment[segment]) span = {u32(segment * tile), u32(segment * tile + tile)};
         } else if (segment < segments) {
-            span = Offsets{offsets, bad_offsets}.span(marks.begin, marks.end);
+            span = Offsets{offsets, bad_offsets}.span(segment - tiles);
             gap = tiles_within(span);
         }
-        const u32 skipped = (gap.end - gap.begin) * tile, length = span.end - span.begin - skipped;
+        const u32 skipped = (gap.end - gap.begin) * tile, head = span.begin % width, begin = span.begin - head;
+        const u32 length = min(span.end, in_vectors) - begin - skipped;
 
-        // Main loop. All the loads go out before any is used, and one past the end repeats the last.
         Real sum = 0;
+        auto add = [&](index_dtype index, Real strength, bool inside) {
+            const u32 place = checked(inside ? target_of(index) : ~0u) - first;
+            const bool own = place < size;
+            const Real held = own || ${staged} ? Real(values[own ? place : 0]) : 0;
+            sum += (own ? strength : 0) * (own ? held : 0);
+        };
+
+        // Main loop, over aligned vectors. All loads go out before any is used, and one past the end repeats the last.
         #pragma unroll 1
-        for (u32 n = threadIdx.x % lanes; n < length; n += depth * lanes) {
-            index_dtype targets[depth];
-            Real weights[depth];
+        for (u32 n = threadIdx.x % lanes * width; n < length; n += depth * lanes * width) {
+            Vector<index_dtype, width> targets[depth];
+            Weights weights[depth];
             #pragma unroll
             for (u32 d = 0; d < depth; d++) {
-                u32 at = span.begin + min(n + d * lanes, length - 1);
+                u32 at = begin + min(n + d * lanes * width, (length - 1) / width * width);
                 if (at >= gap.begin * tile) at += skipped;
-                targets[d] = indices[at], weights[d] = ${weight};
+                targets[d] = load<Vector<index_dtype, width>>(indices + at);
+                if constexpr (weighted) weights[d] = load<Weights>(weight + at);
             }
             #pragma unroll
-            for (u32 d = 0; d < depth; d++) {
-                const u32 place = checked(target_of(targets[d])) - first;
-                const bool own = place < size && n + d * lanes < length;
-                sum += (own ? weights[d] : 0) * (own ? Real(values[place]) : 0);
+            for (u32 m = 0; m < depth * width; m++) {
+                const u32 d = m / width, j = m % width, position = n + d * lanes * width + j;
+                add(targets[d][j], weighted ? Real(weights[d][j]) : 1, position - head < length - head);
             }
         }
+
+        // The last few synapses of all fill no vector.
+        if constexpr (in_vectors < nnz)
+            for (u32 at = max(span.begin, in_vectors) + threadIdx.x % lanes; at < span.end; at += lanes)
+                add(indices[at], weighted ? Real(weight[at]) : 1, true);
 
         // Reduce over the lanes, and store.
         sum = sum_over_lanes<lanes>(sum);
@@ -172,12 +175,12 @@ function op.plan(plan, p, c)
     targets.declare_fault(plan)
     offsets.include(plan)
     plan:include(TILES { real = real, slices = s.slices, tile = TILE * c.lanes })
-    plan:buffer("tile_lengths", "u32", tiles)
+    plan:buffer("is_segment", "u8", tiles)
     plan:buffer("partial", real, p.B * s.slices * (tiles + p.n_pre))
     plan:loop { name = "mark_tiles", over = { "t < " .. tiles }, body = MARK }
     staging.kernel(plan, c, s, "gather_segments", SEGMENTS {
-        s = s, c = c, stage = s.stage, weight = p.shared and "1" or "Real(weight[at])",
-        depth = signature.synapse_bytes(p) > 8 and DEPTH // 2 or DEPTH,
+        s = s, c = c, stage = s.stage, staged = c.strategy == "staged", weighted = not p.shared,
+        width = signature.widest(p, "weight"), depth = DEPTH,
     })
     plan:kernel {
         name = "gather_finish", grid = p.B * ceil_div(p.n_pre, FINISHERS), block = FINISHERS,

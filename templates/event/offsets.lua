@@ -14,10 +14,9 @@ local OFFSETS = cuda [[
         const ${offset}* data;
         Fault fault;
 
-        __device__ __forceinline__ Span span(u32 row) const { return span(data[row], data[row + 1]); }
-
         // A row with bad offsets is reported, and has no synapses.
-        __device__ __forceinline__ Span span(${offset} begin, ${offset} end) const {
+        __device__ __forceinline__ Span span(u32 row) const {
+            const ${offset} begin = data[row], end = data[row + 1];
             if (0 <= begin && begin <= end && end <= ${synapses}) return {u32(begin), u32(end)};
             report(fault);
             return {};
