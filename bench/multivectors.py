@@ -22,6 +22,7 @@ class Algebra:
                     planes[(len(left), len(result), len(right)), self.blades.index(result)].append((sign, i, j))
         self.paths = sorted({path for path, _ in planes})
         self.planes = [(self.paths.index(path), k, terms) for (path, k), terms in planes.items()]
+        self.by_grade = [[k for k, blade in enumerate(self.blades) if len(blade) == g] for g in range(self.grades)]
         self.metrics = [self.metric({*blade}) for blade in self.blades]
 
     def metric(self, vectors: set[int]) -> int:
@@ -42,13 +43,20 @@ class Algebra:
             plane = total([sign * xs[i] * ys[j] for sign, i, j in terms])
             parts[k].append(plane @ weights[path] if weight.dim() == 3 else plane * weights[path])
         z = [total(part) for part in parts]
-        for grade in range(self.grades):
-            own = [k for k, blade in enumerate(self.blades) if len(blade) == grade]
+        for own in self.by_grade:
             if squares := [self.metrics[k] * z[k] * z[k] for k in own if self.metrics[k]]:
                 scale = torch.rsqrt(total(squares).abs().mean(-1, keepdim=True) + 1e-6)
                 for k in own:
                     z[k] = z[k] * scale
         return torch.stack(z)
+
+    def distance_from_null(self, z: torch.Tensor) -> torch.Tensor:
+        """For each row, the least share of its terms that a grade's square keeps after they have cancelled."""
+        shares = [
+            total([self.metrics[k] * z[k] ** 2 for k in own]).abs() / total([z[k] ** 2 for k in own])
+            for own in self.by_grade
+        ]
+        return torch.stack(shares).amin((0, 2))
 
     def layer(
         self, x: torch.Tensor, linear_weight: torch.Tensor, linear_bias: torch.Tensor, weight: torch.Tensor
