@@ -57,6 +57,13 @@ local function tried_splits(c, p)
     end)
 end
 
+---Paired columns are slow unless a tile has a multiple of 16 pairs.
+local function tried_widths(c, p)
+    if not (engine.is_wgmma(c) and p.target.has.wgmma) then return POWERS end
+    local hook = output_of(p).hook
+    return lists.filter(WIDTHS, function(width) return not (hook and hook.pairs) or width % 32 == 0 end)
+end
+
 ---Clusters of four leave multiprocessors idle. That pays only for tiles that L2 cannot feed.
 local function tried_clusters(c)
     local area = c.tile_m * c.tile_n
@@ -79,10 +86,7 @@ local KNOBS = {
             return lists.filter(HEIGHTS, function(rows) return rows <= 64 or rows < 2 * output_of(p).matrix.rows end)
         end,
     },
-    {
-        "tile_n", WIDTHS, doc = "output columns of a tile",
-        tried = function(c, p) return engine.is_wgmma(c) and p.target.has.wgmma and WIDTHS or POWERS end,
-    },
+    { "tile_n", WIDTHS, tried = tried_widths, doc = "output columns of a tile" },
     { "tile_k", { 64, 32, 16 }, when = engine.is_mma, doc = "elements of K in a stage" },
     { "warps", { 8, 4, 2 }, when = engine.is_mma },
     {
