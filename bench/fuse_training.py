@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import torch
 from command import Parser, start
+from roofline import floor
 from timing import cold_medians
 from torch import Tensor
 from torch.nn import functional
@@ -105,15 +106,17 @@ def speed_up(name: str, block: Block) -> float:
 
 
 def whole_sum() -> None:
-    """A copy of half the array moves as many bytes as reading all of it."""
+    """After the usual flush, reading the array also makes L2 write its dirty lines back. Both times are given."""
     x = torch.randn(SIDE, SIDE, dtype=torch.bfloat16)
-    source, target = x.clone().chunk(2)
-    own = partial(fuse.apply, "reduce_sum", x=x)
+    own, least = partial(fuse.apply, "reduce_sum", x=x), floor(x.nbytes, 0, x.dtype)
     own()
     kiln.wait()
-    times = cold_medians({"Kiln": own, "copy": partial(target.copy_, source), "PyTorch": x.sum})
-    share = times["copy"] / times["Kiln"]
-    print(f"sum: {times['Kiln']:.1f} us, {share:.0%} of a copy's rate, PyTorch {times['PyTorch']:.1f} us")
+    for clean in False, True:
+        times = cold_medians({"Kiln": own, "PyTorch": x.sum}, clean=clean)
+        print(
+            f"sum with a {'clean' if clean else 'dirty'} L2: {times['Kiln']:.1f} us, "
+            f"{least / times['Kiln']:.0%} of a copy's rate, PyTorch {times['PyTorch']:.1f} us"
+        )
 
 
 def main() -> None:

@@ -19,20 +19,21 @@ def by_events(work: Work) -> float:
 
 
 def cold_medians(
-    contenders: Mapping[str, Work], rounds: int = 5, samples: int = 10, flushes: int = 1
+    contenders: Mapping[str, Work], rounds: int = 5, samples: int = 10, flushes: int = 1, clean: bool = False
 ) -> dict[str, float]:
     """Microseconds by CUDA events, in interleaved rounds.
 
     Overwriting a large buffer before each sample empties L2, and lasts long enough to hide the
-    host's time to launch: about a third of a millisecond for each of the `flushes`.
+    host's time to launch: about a third of a millisecond for each of the `flushes`. It leaves L2 dirty,
+    unless `clean` has the buffer read instead.
     """
-    flush = torch.empty(1 << 30, dtype=torch.uint8, device="cuda")
+    flush = torch.zeros(1 << 28, device="cuda")
     times: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(rounds):
         for name, work in contenders.items():
             for _ in range(samples):
                 for _ in range(flushes):
-                    flush.zero_()
+                    flush.sum() if clean else flush.zero_()
                 times[name].append(by_events(work))
     return {name: statistics.median(taken) for name, taken in times.items()}
 
