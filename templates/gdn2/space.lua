@@ -130,7 +130,7 @@ local function scan_cycles(p, c, heads, length)
     local footprint = { threads = 32 * c.warps, registers = shape.held * c.run + 56, shared = shape.shared }
     local cycles = in_waves(p, heads * shape.slices * directions, footprint, alone, 640 + length * issue * c.warps / 4)
     local state_size = dtype.size[p.state_dtype]
-    local segment = state_size * (p.v_first and p.K or c.run * 32 // c.lanes) -- adjacent bytes that a warp reads
+    local segment = state_size * (p.v_first and 4 * c.lanes or c.run * 32 // c.lanes) -- bytes that a warp reads at once
     cycles = block.overlapped(cycles, memory_cycles(p, 2.0 * state_size * heads * p.K * p.V) * (0.9 + 15 / segment))
     if directions == 1 then return cycles end
     local again = scan.from_boundaries(p, c) and 0.5 or 1
