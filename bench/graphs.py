@@ -82,10 +82,12 @@ class Steps:
 def measure(case: str, coords: Tensor, tuning: float) -> None:
     make, loss = CASES[case]
     steps = Steps(make().cuda(), loss, coords)
-    capacities = steps.capacities()
     works = {"training": steps.train, "inference": steps.infer}
+    for name, work in works.items():
+        print(f"{case}: the first step of {name} takes {seconds(partial(work, None)):.1f} s", flush=True)
+    capacities = steps.capacities()
     for work in works.values():
-        work(None), work(capacities)
+        work(capacities)
     report = kiln.wait(effort="quick", seconds=tuning)
     print(f"{case}: capacities {capacities}, {len(report['problems'])} keys, maps of {steps.map_memory():.0f} MiB")
     kiln.configure(mode="nearest")  # so that no tuning goes on beside the timing

@@ -36,7 +36,7 @@ class Foresight(Case):
         return {family(kiln.Plan(problem)) for problem in problems}, needed
 
     def net(self):
-        _foresight.unseen_layers.clear()
+        _foresight.layers.clear()
         return torch.nn.Sequential(
             conv.SubmanifoldConv3d(4, 8, bias=False),
             conv.StridedConv3d(8, 4),
@@ -59,6 +59,15 @@ class Foresight(Case):
                 self.assertEqual(needed - foreseen, set())
                 self.assertLessEqual(len(foreseen), 2 * len(needed))
 
+    def test_training_after_a_validation_and_padding_after_none(self):
+        net, coords = self.net(), scene(40)
+        with torch.no_grad():
+            net(conv.SparseTensor(torch.randn(40, 4), conv.Voxels(coords)))
+        for padded in False, True:
+            foreseen, needed = self.step(net, coords, padded)
+            self.assertEqual(needed - foreseen, set())
+        self.assertEqual(self.step(net, coords, True)[0], set())
+
     def test_it_computes_nothing_of_other_layers(self):
         net, lazy, bias = self.net(), conv.SubmanifoldConv3d(4, 4), mock.Mock(side_effect=torch.clone)
         lazy.weight = torch.nn.UninitializedParameter()
@@ -67,7 +76,7 @@ class Foresight(Case):
         bias.reset_mock()
         net[0](conv.SparseTensor(torch.randn(40, 4), conv.Voxels(scene(40))))
         bias.assert_not_called()
-        self.assertEqual(list(_foresight.unseen_layers), [lazy])
+        self.assertEqual([layer for layer in _foresight.layers if not layer._foreseen], [lazy])
 
     def test_a_deterministic_program_holds_its_configs(self):
         self.addCleanup(configure)

@@ -1,4 +1,7 @@
-"""When one layer first runs, the library is told of all the others, so that it compiles them side by side."""
+"""When one layer first runs, the library is told of all the others, so that it compiles them side by side.
+
+That happens once for each `Occasion`, so a model that is validated before it trains does not compile one at a time.
+"""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -19,6 +22,8 @@ from kiln._torch_op import autocast_dtype
 from kiln.conv._geometry import Geometry, lifted
 from kiln.conv._products import is_master, wants_schedule
 from kiln.conv._voxels import Voxels
+
+Occasion = tuple[bool, bool]  # whether gradients are recorded, and whether the voxels are padded
 
 
 class Level(NamedTuple):
@@ -98,35 +103,37 @@ class Foreseen(nn.Module):
         self._announce()
 
     def _announce(self) -> None:
-        self._unseen = True
+        self._foreseen: set[Occasion] = set()
         if not is_tracing():
-            unseen_layers[self] = None
+            layers[self] = None
 
     def _meet(self, voxels: Voxels) -> None:
-        if torch.compiler.is_dynamo_compiling() or not self._unseen or is_tracing() or is_traced(voxels.coords):
+        if torch.compiler.is_dynamo_compiling():
             return
-        self._unseen = False
-        if self in unseen_layers:
-            foresee(voxels)
-            unseen_layers.pop(self, None)
+        occasion = torch.is_grad_enabled(), voxels.padded
+        if occasion not in self._foreseen and not is_tracing() and not is_traced(voxels.coords):
+            foresee(voxels, occasion)
+            self._foreseen.add(occasion)
 
 
-unseen_layers: WeakKeyDictionary[Foreseen, None] = WeakKeyDictionary()  # a set that keeps its order
+layers: WeakKeyDictionary[Foreseen, None] = WeakKeyDictionary()  # a set that keeps its order
 
 
-def problems(device: torch.device, first: Level) -> list[str]:
-    """Of the layers on a device that have not run, roughly in the order of a step.
+def problems(device: torch.device, first: Level, occasion: Occasion) -> list[str]:
+    """Of the layers on a device to which the occasion is new, roughly in the order of a step.
 
     Which level a layer will work on is unknown, so each is foreseen for the first level and for a coarser one.
     """
     forward: list[str] = []
     backward: list[str] = []
-    for layer in [reference() for reference in unseen_layers.keyrefs()]:
-        parameters = getattr(layer, "_parameters", {})  # a parametrized one is not there, and must not be computed
-        weight = parameters.get("weight")
-        if layer is None or weight is None or is_lazy(weight) or weight.device != device:
+    for layer in [reference() for reference in layers.keyrefs()]:
+        if layer is None or occasion in layer._foreseen:
             continue
-        unseen_layers.pop(layer, None)
+        parameters = layer._parameters  # a parametrized one is not there, and must not be computed
+        weight = parameters.get("weight")
+        if weight is None or is_lazy(weight) or weight.device != device:
+            continue
+        layer._foreseen.add(occasion)
         bias = parameters.get("bias") is not None or is_parametrized(layer, "bias")
         for level in first, first._replace(columns=4, repeats=False):
             found = layer._problems(weight, bias, level)
@@ -135,12 +142,12 @@ def problems(device: torch.device, first: Level) -> list[str]:
     return list(dict.fromkeys(forward + backward[::-1]))
 
 
-def foresee(voxels: Voxels) -> None:
+def foresee(voxels: Voxels, occasion: Occasion) -> None:
     """A problem that is refused is left for its own call to explain."""
     _, coords, repeats, padding = voxels._rows()
     rows, columns = coords.shape
     first = Level(rows, columns, repeats is not None, padding is not None, bool(voxels.capacities))
     place = coords.device.index if coords.is_cuda else HOST, True
-    for problem in problems(coords.device, first):
+    for problem in problems(coords.device, first, occasion):
         op, _, settings = problem.partition(" ")
         _native.foresee(contexts[place], place, f"{ambient(op, {})} {settings}")
