@@ -219,7 +219,7 @@ end
 ---@param c Config
 ---@return Footprint
 function sweep.footprint(p, c)
-    local carrying = expr.round_up(p.K, 16) * c.columns // 32 + 40 + c.columns
+    local carrying = expr.round_up(p.K, 16) * c.columns // 32 + 40 + c.columns --[[@as integer]]
     return {
         threads = 32 * (c.warps + c.feeders), shared = sweep.shape(p, c).shared,
         registers = math.max(carrying, c.fused and PREPARING or 0),

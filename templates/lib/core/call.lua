@@ -126,7 +126,7 @@ function faces.variables(call)
         if variable and call.texts[dim[1]] then
             variable.low, variable.high = value, value
         elseif variable then
-            variable.high = faces.bucket(dim, value)
+            variable.high = faces.bucket(dim, value, call)
             variable.low = value <= 1 and 0 or expr.ceil_pow2(value) // 2 + 1
         end
     end
@@ -157,7 +157,7 @@ function faces.view(call, target, sizing)
         if not sizing and variable.name ~= "align" then p[variable.name] = variable.symbol end
     end
     for _, dim in ipairs(call.dims) do
-        if sizing and dim.dynamic then p[dim[1]] = sizing(dim, p[dim[1]]) end
+        if sizing and dim.dynamic then p[dim[1]] = sizing(dim, p[dim[1]], call) end
     end
     for _, tensor in ipairs(call.tensors) do
         local seen = {}

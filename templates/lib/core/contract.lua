@@ -44,7 +44,8 @@ local function mean_log_bucket(call)
     local sum, count = 0, 0
     for _, dim in ipairs(call.dims) do
         if dim.dynamic then
-            sum, count = sum + math.log(faces.bucket(dim, call.values[dim[1]]) --[[@as integer]], 2), count + 1
+            local bucket = faces.bucket(dim, call.values[dim[1]], call) --[[@as integer]]
+            sum, count = sum + math.log(bucket, 2), count + 1
         end
     end
     return sum / math.max(count, 1)
