@@ -1,41 +1,23 @@
--- How one warp works out a chunk's Record, for the chunk from token `first`, which `opens` a sequence or not.
--- A lane has two tokens, and 8 channels of each panel. docs/gdn2-algebra.md derives both ways.
+-- How one warp works out the rows of a chunk's Record from its Staging, of which `count` tokens are real. It returns
+-- the links below the diagonal, and the scores on and above it. A lane has two tokens, and 8 channels of each panel.
+-- docs/gdn2-algebra.md derives both ways.
 local cuda = require "lib.template"
+local gate = require "gdn2.gate"
+local staging = require "gdn2.staging"
 
 local prepare = {}
 
----For any gates.
-prepare.by_channel = cuda [[
-    __device__ __forceinline__ void prepare(Record& record, const Gates& gates, const Writes& writes, int first,
-                                            int length, bool opens, f32 scale, void* work) {
+local BY_CHANNEL = cuda [[
+    __device__ __forceinline__ Block prepare(Record& record, const Staging& staging, const NarrowGates& own,
+                                             const DecayGate<f32>& decay_gate, int count, f32 scale) {
         const u32 lane = threadIdx.x % 32;
-        const int token = first + lane / 4 * 2;
-        const Gates rows = gates.from(lane % 4 * 8);
-        struct Panel {
-            PanelRows<dtype> query, key;
-            PanelRows<erase_dtype> erase;
-            PanelRows<decay_dtype> decay;
-        };
-        auto read = [&](int panel) {
-            Panel found{{rows.queries, panel, token, length}, {rows.keys, panel, token, length}};
-            if (wide_erase) found.erase = {rows.erases, panel, token, length};
-            if (wide_decay) found.decay = {rows.log_decays, panel, token, length};
-            return found;
-        };
-        constexpr bool reads_ahead = ${reads_ahead};
-        Panel next = reads_ahead ? read(0) : Panel{};
-        const NarrowGates own(gates, writes, token, length, opens);
 
         // The norms.
         Block query_query = {}, key_key = {};
-        #pragma unroll 4
-        for (int panel = 0; l2norm && panel < panels; panel++) {
-            const PanelRows query(rows.queries, panel, token, length), key(rows.keys, panel, token, length);
-            #pragma unroll
-            for (int step = 0; step < 2; step++) {
-                query_query.add(query.operand(step), query.operand(step).other_side());
-                key_key.add(key.operand(step), key.operand(step).other_side());
-            }
+        #pragma unroll
+        for (int step = 0; l2norm && step < 2 * panels; step++) {
+            query_query.add(staging.queries.left(step), staging.queries.right(step));
+            key_key.add(staging.keys.left(step), staging.keys.right(step));
         }
         const f32 of_query[] = {scale * inverse_norm(query_query, 0), scale * inverse_norm(query_query, 1)};
         const f32 of_key[] = {inverse_norm(key_key, 0), inverse_norm(key_key, 1)};
@@ -46,16 +28,10 @@ prepare.by_channel = cuda [[
         f32 own_score[2] = {};
         #pragma unroll 1
         for (int panel = 0; panel < panels; panel++) {
-            const Panel given = reads_ahead ? next : read(panel);
-            if (reads_ahead && panel + 1 < panels) next = read(panel + 1);
+            const PanelRows given_query = staging.queries[panel], given_key = staging.keys[panel];
+            ${erase}
+            ${log_decay}
             Vector<u32, 4> query[2], key[2], probe[2];
-            auto log_decay = [&](int r, int i) {
-                if (!wide_decay) return own.log_decay[r];
-                const bool real = token + r < length && (K % 32 == 0 || 32 * panel + lane % 4 * 8 < K);
-                const int c = K % 32 ? min(32 * panel + int(lane % 4 * 8), K - 8) : 32 * panel + lane % 4 * 8;
-                const f32 found = gates.decay_gate(gates.biased(given.decay.rows[r][i], c + i));
-                return (raw_decay && !real) || (own.apart && !r) ? 0 : found;
-            };
 
             // Four channels make a step of the products. It leaves their words of the Record.
             #pragma unroll
@@ -68,12 +44,11 @@ prepare.by_channel = cuda [[
                     decays[i] = Decays<2, 4>({log_decay(0, at), log_decay(1, at)});
                     #pragma unroll
                     for (int r = 0; r < 2; r++) {
-                        q[r][i] = of_query[r] * given.query.rows[r][at];
-                        k[r][i] = of_key[r] * given.key.rows[r][at];
+                        q[r][i] = of_query[r] * given_query.rows[r][at];
+                        k[r][i] = of_key[r] * given_key.rows[r][at];
                         own_score[r] += q[r][i] * k[r][i];
                         q[r][i] *= decays[i].since[0][r];
-                        const f32 erase = wide_erase ? given.erase.rows[r][at] : own.erase[r];
-                        p[r][i] = -erase * k[r][i] * decays[i].since[0][r];
+                        p[r][i] = -erase(r, at) * k[r][i] * decays[i].since[0][r];
                     }
                 }
                 auto word = [](const f32 (&x)[2][4], int n) { return pack(x[n % 2][n & 2], x[n % 2][n | 1]); };
@@ -106,58 +81,80 @@ prepare.by_channel = cuda [[
         }
 
         const f32 diagonal[] = {sum_over_lanes<4>(own_score[0]), sum_over_lanes<4>(own_score[1])};
-        Block pairs = make_block([&](int r, int i) {
+        return make_block([&](int r, int i) {
             f32 x = diagonal[r];
             #pragma unroll
             for (int level = 0; level < levels; level++) x = Pair(r, i).meets(level) ? products[level].at(r, i) : x;
             return x;
         });
-        finish(record, pairs, own, work);
     }
 ]]
+
+local ERASES = {
+    narrow = "auto erase = [&](int r, int) { return own.erase[r]; };",
+    wide = "auto erase = [given = staging.erases[panel]](int r, int i) { return given.rows[r][i]; };",
+}
+
+local DECAYS = {
+    narrow = "auto log_decay = [&](int r, int) { return own.log_decay[r]; };",
+    wide = cuda [[
+        const PanelRows given_decay = staging.log_decays[panel];
+        auto log_decay = [&](int r, int i) {
+            const int c = 32 * panel + lane % 4 * 8;
+            const bool real = lane / 4 * 2 + r < count && (K % 32 == 0 || c < K);
+            const f32 found = decay_gate(given_decay.rows[r][i]${bias});
+            return (raw_decay && !real) || (own.apart && !r) ? 0 : found;
+        };
+    ]],
+}
+
+---For any gates.
+---@param p Problem
+---@return Code
+function prepare.by_channel(p)
+    local bias = staging.has_bias(p) and " + staging.bias[c + i]" or ""
+    return BY_CHANNEL {
+        erase = gate.is_wide(p, "erase") and ERASES.wide or ERASES.narrow,
+        log_decay = gate.is_wide(p, "log_decay") and DECAYS.wide { bias = bias } or DECAYS.narrow,
+    }
+end
 
 ---For one decay and one erase gate in a head, as in Gated DeltaNet. They factor out of the sums over channels, as the
 ---norms do. So the rows go into the tensor cores as they are in memory, and each element is scaled only once.
 prepare.by_head = cuda [[
-    __device__ __forceinline__ void prepare(Record& record, const Gates& gates, const Writes& writes, int first,
-                                            int length, bool opens, f32 scale, void* work) {
+    __device__ __forceinline__ Block prepare(Record& record, const Staging& staging, const NarrowGates& own,
+                                             const DecayGate<f32>&, int, f32 scale) {
         const u32 lane = threadIdx.x % 32;
-        const int token = first + lane / 4 * 2;
-        const auto queries = gates.queries.from(lane % 4 * 8), keys = gates.keys.from(lane % 4 * 8);
-        const NarrowGates own(gates, writes, token, length, opens);
 
         // The products of all pairs of rows.
         Block key_key = {}, key_query = {}, query_query = {};
-        #pragma unroll 4
-        for (int panel = 0; panel < panels; panel++) {
-            const PanelRows query(queries, panel, token, length), key(keys, panel, token, length);
-            #pragma unroll
-            for (int step = 0; step < 2; step++) {
-                const Operand q = query.operand(step), k = key.operand(step);
-                key_key.add(k, k.other_side());
-                key_query.add(k, q.other_side());
-                if (l2norm) query_query.add(q, q.other_side());
-            }
+        #pragma unroll
+        for (int step = 0; step < 2 * panels; step++) {
+            const Operand keys = staging.keys.left(step), queries = staging.queries.right(step);
+            key_key.add(keys, staging.keys.right(step));
+            key_query.add(keys, queries);
+            if (l2norm) query_query.add(staging.queries.left(step), queries);
         }
         const f32 of_query[] = {scale * inverse_norm(query_query, 0), scale * inverse_norm(query_query, 1)};
         const f32 of_key[] = {inverse_norm(key_key, 0), inverse_norm(key_key, 1)};
 
         // The Record's rows, from a second reading.
         const Decays<2, 4> rows(own.log_decay);
-        auto scaled = [](Vector<u32, 4> words, f32 factor) {
+        auto scaled = [](const Packed<dtype, 8>& row, f32 factor) {
+            Vector<u32, 4> words;
             #pragma unroll
-            for (int w = 0; w < 4; w++) words[w] = pack(factor * unpack(words[w], 0), factor * unpack(words[w], 1));
+            for (int w = 0; w < 4; w++) words[w] = pack(factor * row[2 * w], factor * row[2 * w + 1]);
             return words;
         };
         #pragma unroll 4
         for (int panel = 0; panel < panels; panel++) {
-            const PanelRows given_query(queries, panel, token, length), given_key(keys, panel, token, length);
+            const PanelRows given_query = staging.queries[panel], given_key = staging.keys[panel];
             Vector<u32, 4> probe[2], query[2], key[2];
             #pragma unroll
             for (int r = 0; r < 2; r++) {
-                query[r] = scaled(given_query.words(r), of_query[r] * rows.since[levels][r]);
-                probe[r] = scaled(given_key.words(r), -own.erase[r] * of_key[r] * rows.since[levels][r]);
-                key[r] = scaled(given_key.words(r), of_key[r] * rows.until[levels][r]);
+                query[r] = scaled(given_query.rows[r], of_query[r] * rows.since[levels][r]);
+                probe[r] = scaled(given_key.rows[r], -own.erase[r] * of_key[r] * rows.since[levels][r]);
+                key[r] = scaled(given_key.rows[r], of_key[r] * rows.until[levels][r]);
             }
             record.probes.fill(panel, probe), record.queries.fill(panel, query), record.keys.fill(panel, key);
             record.decay[panel][lane / 8][lane % 8] = rows.whole;
@@ -173,7 +170,7 @@ prepare.by_head = cuda [[
             column_of_key[i] = l2norm ? of_column(of_key) : 1;
         }
         const Decays<4, 1> columns(log_decay);
-        Block pairs = make_block([&](int r, int i) {
+        return make_block([&](int r, int i) {
             const Pair pair(r, i);
             f32 since = 1, until = 1;
             #pragma unroll
@@ -186,7 +183,6 @@ prepare.by_head = cuda [[
             const f32 product = pair.row > pair.column ? link : column_of_query[i] * key_query.at(r, i);
             return of_key[r] * since * until * product;
         });
-        finish(record, pairs, own, work);
     }
 ]]
 

@@ -5,15 +5,14 @@ local cuda = require "lib.template"
 local expr = require "lib.expr"
 local gate = require "gdn2.gate"
 local prepare = require "gdn2.prepare"
+local staging = require "gdn2.staging"
 local tokens = require "gdn2.tokens"
 
-local record = { WORK_BYTES = 1024 }
+local record = {}
 
-local PANEL, WARPS = 32, 4
+local PANEL = 32
 
 local RECORD = cuda [[
-    constexpr int panels = ceil_div(K, 32);
-
     // The gradient of an initial state has the first token's decay as a factor, which f16 may be too narrow for. Then
     // that decay is left out of the Record, and acts on the state in f32.
     constexpr bool first_decay_apart = ${apart};
@@ -92,23 +91,6 @@ local RECORD = cuda [[
         store(transposed.bytes + swizzle<32>(row_of_token(lane % 16), lane / 16 * 16), words);
     }
 
-    // A lane's 8 channels of a panel, for its two tokens. They are 0 past the end of the sequence and of the row.
-    template <class Element> struct PanelRows {
-        Packed<Element, 8> rows[2] = {};
-
-        PanelRows() = default;
-        __device__ __forceinline__ PanelRows(const Rows<const Element>& from, int panel, int token, int length) {
-            #pragma unroll
-            for (int r = 0; r < 2; r++)
-                if (token + r < length && (K % 32 == 0 || 32 * panel + threadIdx.x % 4 * 8 < K))
-                    rows[r].read(from[token + r] + 32 * panel);
-        }
-        __device__ __forceinline__ const Vector<u32, 4>& words(int r) const { return rows[r].parts[0]; }
-        __device__ __forceinline__ Operand operand(int step) const {
-            return {{words(0)[2 * step], words(1)[2 * step], words(0)[2 * step + 1], words(1)[2 * step + 1]}};
-        }
-    };
-
     // What a lane's token r is multiplied by, from the products of all pairs of rows.
     __device__ __forceinline__ f32 inverse_norm(Block& products, int r) {
         f32 x = 0;
@@ -117,7 +99,7 @@ local RECORD = cuda [[
         return l2norm ? inverse_norm(sum_over_lanes<4>(x)) : 1;
     }
 
-    // It pays where few warps prepare. Where there are enough to hide each other's reads, it only costs.
+    // Into L2.
     __device__ __forceinline__ void prefetch_chunk(const Gates& gates, int first, int length) {
         const int t = first + threadIdx.x % 16;
         #pragma unroll
@@ -135,44 +117,46 @@ local RECORD = cuda [[
         f32 erase[2] = {}, write[2] = {}, log_decay[2] = {};
         bool apart;  // the first of the two has the decay that is left out
 
-        __device__ __forceinline__ NarrowGates(const Gates& gates, const Writes& writes, int token, int length,
-                                               bool opens)
+        __device__ __forceinline__ NarrowGates(const NarrowReads& given, const Gates& gates, int count, bool opens)
             : apart(first_decay_apart && opens && threadIdx.x % 32 < 4) {
             #pragma unroll
             for (int r = 0; r < 2; r++) {
-                // With no branch around them, the reads are in flight together.
-                const int t = min(token + r, length - 1);
-                const bool real = token + r < length;
+                const bool real = threadIdx.x % 32 / 4 * 2 + r < count;
                 auto only_if = [](bool wanted, f32 x) { return wanted ? x : 0; };
-                if (!wide_erase) erase[r] = only_if(real, gates.erase(t, 0));
-                if (!wide_write) write[r] = only_if(real, writes(t, 0));
-                if (!wide_decay) log_decay[r] = only_if(real && (r || !apart), gates.log_decay(t, 0));
+                if (!wide_erase) erase[r] = only_if(real, beta_of<f32>(given.erase[r]));
+                if (!wide_write) write[r] = only_if(real, beta_of<f32>(given.write[r]));
+                if (!wide_decay)
+                    log_decay[r] = only_if(real && (r || !apart), gates.decay_gate(gates.biased(given.log_decay[r], 0)));
             }
         }
     };
 
     // The rest of a Record, from `pairs`: the links below the diagonal, and the scores on and above it.
-    __device__ __forceinline__ void finish(Record& record, Block& pairs, const NarrowGates& own, void* work) {
+    __device__ __forceinline__ void finish(Record& record, Block& pairs, const NarrowGates& own, Staging& staging) {
         ${fill_writes}
         record.scores.fill(make_block([&](int r, int i) {
             return Pair(r, i).row <= Pair(r, i).column ? pairs.at(r, i) : 0;
         }));
-        invert(pairs, record.solve, (Vector<f32, 4>(*)[4])work);
+        invert(pairs, record.solve, staging.links);
     }
 ]]
 
 local KERNEL = cuda [[
-    const i64 task = i64(blockIdx.x) * ${warps} + threadIdx.x / 32;
-    if (task >= record_count) return;
+    // A block is one warp, and takes one chunk.
     const Sequences sequences = ${sequences};
-    const int head = task % H;
-    const Sequence sequence = sequences.from_piece(task / H, chunk_tokens, head);
+    const int head = blockIdx.x % H;
+    const Sequence sequence = sequences.from_piece(blockIdx.x / H, chunk_tokens, head);
     if (!sequence.length) return;
     ${gates}
-    const auto writes = ${writes};
-    const bool opens = sequence.begin == sequences.whole(sequence.number).begin;
-    prepare(((Record*)records)[task], gates, writes, 0, sequence.length, opens, scale,
-            shared_memory() + threadIdx.x / 32 * ${work});
+    Staging& staging = *(Staging*)shared_memory();
+    const NarrowReads narrow = staging.fetch(gates, ${writes}, 0, sequence.length);
+    staging.keep_bias(gates);
+    const NarrowGates own(narrow, gates, sequence.length, sequence.begin == sequences.whole(sequence.number).begin);
+    copy_wait<0>();
+    sync_warp();
+    Record& record = ((Record*)records)[blockIdx.x];
+    Block pairs = prepare(record, staging, own, gates.decay_gate, sequence.length, scale);
+    finish(record, pairs, own, staging);
 ]]
 
 ---@param p Problem
@@ -187,18 +171,18 @@ end
 ---@return boolean
 function record.by_head(p) return not gate.is_wide(p, "log_decay") and not gate.is_wide(p, "erase") end
 
----Defines Record and `prepare`.
+---Defines Record, `prepare` and `finish`.
 ---@param plan Plan
----@param reads_ahead boolean whether a warp has the registers to read one panel while it works on another
-function record.include(plan, reads_ahead)
+function record.include(plan)
     local p = plan.p
     local narrow = not gate.is_wide(p, "write")
+    staging.include(plan)
     plan:include(RECORD {
         bytes = record.bytes(p), apart = p.dtype == "f16" and p.has.grad_initial_state or false,
         writes = narrow and "NarrowWrites writes;" or {},
         fill_writes = narrow and "record.writes.fill(own.write);" or {},
     })
-    plan:include(record.by_head(p) and prepare.by_head or prepare.by_channel { reads_ahead = reads_ahead })
+    plan:include(record.by_head(p) and prepare.by_head or prepare.by_channel(p))
 end
 
 ---Prepares every chunk at once, into the buffer `records`.
@@ -207,17 +191,9 @@ end
 function record.prepare_all(plan, p)
     local count = tokens.pieces(p, chunk.TOKENS) * p.H
     plan:buffer("records", "u8", count * record.bytes(p))
-    plan:argument("record_count", count)
     plan:kernel {
-        name = "gdn2_prepare",
-        grid = expr.ceil_div(count, WARPS),
-        block = 32 * WARPS,
-        resident = 4,
-        shared = WARPS * record.WORK_BYTES,
-        body = KERNEL {
-            warps = WARPS, work = record.WORK_BYTES, sequences = tokens.sequences(p), gates = tokens.gates(p),
-            writes = tokens.writes(p),
-        },
+        name = "gdn2_prepare", grid = count, block = 32, resident = 12, shared = staging.bytes(p),
+        body = KERNEL { sequences = tokens.sequences(p), gates = tokens.gates(p), writes = tokens.writes(p) },
     }
 end
 

@@ -36,7 +36,7 @@ end
 ---The pieces of a split fill the card, so its blocks need no deep pipeline.
 local function fewer_if_split(values, fewer) return function(c) return pieces.splits(c) and fewer or values end end
 
-local FEEDERS, STAGES = { 2, 4, 6, 8 }, { 2, 3, 4, 6, 8, 10 }
+local FEEDERS, STAGES = { 2, 3, 4, 6, 8 }, { 2, 3, 4, 5, 6, 8, 10 }
 
 local STRATEGY = {
     "strategy", { "chunked", "scan", "split" }, tried = tried_strategies,

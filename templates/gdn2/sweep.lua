@@ -14,11 +14,12 @@ local pieces = require "gdn2.pieces"
 local record = require "gdn2.record"
 local signature = require "gdn2.signature"
 local slots = require "gdn2.slots"
+local staging = require "gdn2.staging"
 local tokens = require "gdn2.tokens"
 
 local sweep = {}
 
-local PREPARING, READING_AHEAD = 128, 40 -- registers
+local PREPARING = 128 -- registers
 
 local KERNEL = cuda [[
     ${start}
@@ -36,9 +37,10 @@ local KERNEL = cuda [[
     Chunks pipeline;
 
     // Producer warps fill the stages, and go over the sequence again if the consumers ask for that.
-    if (threadIdx.x >= 32 * warps) {
-        auto copy_slabs = [&](int first, Stage& stage) {
+    if (uniform_warp() >= warps) {
+        auto copy_slabs = [&](int first, Stage& stage, Barrier& full) {
             ${copy_slabs}
+            full.arrive_after_copies();
         };
         #pragma unroll 1
         for (u32 passed = 0;; passed = chunks) {
@@ -64,13 +66,25 @@ local FIND_SLOT = cuda [[
 local PREPARE_HERE = cuda [[
     ${gates}
     const auto writes = ${writes};
-    auto prefetch_next = [&](int n) {
-        if (n + feeders < chunks) prefetch_chunk(gates, nth(n + feeders) * chunk_tokens, length);
+    const int feeder = uniform_warp() - warps;
+    Staging& staging = pipeline.shared.stagings[feeder];
+    NarrowReads narrow;
+    auto fetch = [&](int n) {
+        if (n < chunks) narrow = staging.fetch(gates, writes, nth(n) * chunk_tokens, length);
     };
-    pipeline.produce(passed, chunks, prefetch_next, [&](int n, Stage& stage, Barrier&) {
-        copy_slabs(nth(n) * chunk_tokens, stage);
-        prepare(stage.record, gates, writes, nth(n) * chunk_tokens, length, !piece.index && !nth(n), scale,
-                pipeline.shared.work + (threadIdx.x / 32 - warps) * ${work});
+    fetch(feeder);
+    staging.keep_bias(gates);
+    pipeline.produce(passed, chunks, [&](int n, Stage& stage, Barrier& full) {
+        const int first = nth(n) * chunk_tokens;
+        copy_slabs(first, stage, full);
+        if (n + feeders < chunks) prefetch_chunk(gates, nth(n + feeders) * chunk_tokens, length);
+        copy_commit();
+        copy_wait<1>();
+        sync_warp();
+        const NarrowGates own(narrow, gates, length - first, !piece.index && !first);
+        Block pairs = prepare(stage.record, staging, own, gates.decay_gate, length - first, scale);
+        fetch(n + feeders);
+        finish(stage.record, pairs, own, staging);
     });
 ]]
 
@@ -78,10 +92,10 @@ local COPY_RECORDS = cuda [[
     const i64 first_chunk = sequences.first_piece(sequence.number, chunk_tokens) + piece.skipped / chunk_tokens;
     const auto* const first = (const Record*)records + first_chunk * H + head;
     const u32 bytes = !answers && !rewind ? replay_bytes : sizeof(Record);
-    pipeline.produce(passed, chunks, [](int) {}, [&](int n, Stage& stage, Barrier& full) {
+    pipeline.produce(passed, chunks, [&](int n, Stage& stage, Barrier& full) {
         const Record* const from = first + i64(nth(n)) * H;
         ${copy}
-        copy_slabs(nth(n) * chunk_tokens, stage);
+        copy_slabs(nth(n) * chunk_tokens, stage, full);
     });
 ]]
 
@@ -193,7 +207,7 @@ local RETREAT = "if (rewind) return carried.retreat(stage.record, stage.grad_out
 ---@field slabs string the names of a stage's that are in the dtype
 ---@field write_slab Text declares that of its write gates, if they are wide
 ---@field writes string where in a stage those are
----@field work_bytes integer
+---@field stagings Text declares one for each feeder that prepares
 ---@field shared integer bytes
 
 ---@param p Problem
@@ -205,11 +219,11 @@ function sweep.shape(p, c)
     local wide = gate.is_wide(p, "write")
     local writes = not wide and 0 or p.write_dtype == "f32" and 4 * (width + 8) or halves
     local stage_bytes = record.bytes(p) + chunk.TOKENS * (#slabs * halves + writes)
-    local work_bytes = c.fused and c.feeders * record.WORK_BYTES or 16
     return {
-        warps = c.warps, columns = c.columns, feeders = c.feeders, stages = c.stages, work_bytes = work_bytes,
+        warps = c.warps, columns = c.columns, feeders = c.feeders, stages = c.stages,
+        stagings = c.fused and "Staging stagings[feeders];" or {},
         slices = expr.ceil_div(signature.columns(p), width), widest = pieces.splits(c) and "V + K" or "W",
-        shared = c.stages * (stage_bytes + 16) + work_bytes + 16,
+        shared = c.stages * (stage_bytes + 16) + (c.fused and c.feeders * staging.bytes(p) or 0) + 16,
         slabs = table.concat(slabs, ", "), write_slab = wide and "Slab<write_dtype> writes;" or {},
         writes = wide and "writes" or "record.writes",
     }
@@ -224,11 +238,6 @@ function sweep.footprint(p, c)
         threads = 32 * (c.warps + c.feeders), shared = sweep.shape(p, c).shared,
         registers = math.max(carrying, c.fused and PREPARING or 0),
     }
-end
-
-local function reads_ahead(p, c)
-    local footprint = { threads = 32 * (c.warps + c.feeders), shared = 0, registers = PREPARING + READING_AHEAD }
-    return c.fused and block.fits(p.target, footprint) or false
 end
 
 ---@class SweepPass What one launch of the kernel does.
@@ -268,8 +277,7 @@ local function launch(plan, c, pass)
                 copy("values", "value"), gate.is_wide(p, "write") and copy("writes", "write") or {},
                 p.has.grad_output and "if (rewind) " .. copy("grad_outputs", "grad_output") or {},
             },
-            feed = c.fused
-                and PREPARE_HERE { gates = tokens.gates(p), writes = tokens.writes(p), work = record.WORK_BYTES }
+            feed = c.fused and PREPARE_HERE { gates = tokens.gates(p), writes = tokens.writes(p) }
                 or COPY_RECORDS { copy = p.target.has.tma and IN_BULK or BY_LANES },
         },
     }
@@ -279,7 +287,7 @@ end
 local function run(plan, c, name, drain)
     local p = plan.p
     chunk.include(plan)
-    record.include(plan, reads_ahead(p, c))
+    record.include(plan)
     pieces.include(plan, c)
     plan:include(require "lib.gemm.pipeline")
     plan:include(require "gdn2.sweep_stages" (sweep.shape(p, c)))

@@ -46,14 +46,14 @@ local SWEEP_STAGES = cuda [[
         __device__ __forceinline__ void read_writes(Block (&blocks)[tall]) const { ${writes}.read(blocks); }
     };
 
-    // Each lane of a producer warp arrives for its copies, and again for its plain stores.
+    // Each lane of a producer warp arrives for its copies as soon as it has started them, and here for its plain stores.
     struct WarpArrival : CopyArrival<64> {
-        static __device__ __forceinline__ void commit(Barrier& full) { full.arrive_after_copies(), full.arrive(); }
+        static __device__ __forceinline__ void commit(Barrier& full) { full.arrive(); }
     };
 
     struct SharedStorage {
         Stage ring[stages];
-        char work[${work_bytes}];
+        ${stagings}
         Barrier barriers[2 * stages];
         bool called_back;
     };
@@ -77,12 +77,10 @@ local SWEEP_STAGES = cuda [[
             return shared.called_back;
         }
 
-        // Calls before(n), and fill(n, stage, barrier) once the stage is free, for this warp's share of the chunks.
-        // So many have `passed` already.
-        template <class Before, class Fill>
-        __device__ __forceinline__ void produce(u32 passed, int chunks, Before before, Fill fill) {
-            for (u32 n = threadIdx.x / 32 - warps; n < chunks; n += feeders) {
-                before(n);
+        // Calls fill(n, stage, barrier) once the stage is free, for this warp's share of the chunks. So many have
+        // `passed` already.
+        template <class Fill> __device__ __forceinline__ void produce(u32 passed, int chunks, Fill fill) {
+            for (u32 n = uniform_warp() - warps; n < chunks; n += feeders) {
                 pipeline.seek(passed + n);
                 pipeline.produce([&](u32 stage, Barrier& full) { fill(n, shared.ring[stage], full); });
             }
