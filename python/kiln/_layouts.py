@@ -63,14 +63,14 @@ def current_layout(layout: Tensor, indices: Tensor, n_post: int) -> Tensor | Non
 
 
 def n_post_of(problem: str, arguments: dict[str, Any]) -> int:
-    """A tangent's call has it in its problem, and one that adds to `post` in that."""
+    """A tangent's call has it in its problem, and one that is given `post` in that."""
     written = re.search(r'\sn_post="?(\d+)', problem, re.IGNORECASE)
     return int(
         written[1] if written else arguments["post"].shape[-1] if "post" in arguments else arguments.get("n_post", 0)
     )
 
 
-def before_scatter(problem: str, names: Names, values: Values) -> Values:
+def before_reading(problem: str, names: Names, values: Values) -> Values:
     at = names.index("layout") if "layout" in names else None
     if at is None or not isinstance(values[at], Tensor) or is_traced(values[at]):
         return values
@@ -123,6 +123,7 @@ def after_stdp_post(problem: str, names: Names, values: Values, outputs: list[Te
         note_compared(arguments["places"], arguments)
 
 
-before["event.scatter"], after["event.prepare"] = before_scatter, after_prepare
+before["event.scatter"] = before["event.gather"] = before_reading
+after["event.prepare"] = after_prepare
 after["event.transpose"] = after_transpose
 before["event.stdp_post"], after["event.stdp_post"] = before_stdp_post, after_stdp_post

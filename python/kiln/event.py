@@ -184,9 +184,17 @@ def random_scatter(
 
 @past_default_device
 def gather(
-    post: Tensor, weight: Tensor | float | Matrix, indices: Tensor | None = None, *, offsets: Tensor | None = None
+    post: Tensor,
+    weight: Tensor | float | Matrix,
+    indices: Tensor | None = None,
+    *,
+    layout: Tensor | None = None,
+    offsets: Tensor | None = None,
 ) -> Tensor:
-    """The transpose of `scatter`: each neuron's weighted sum over its targets in `post` [..., n_post]."""
+    """The transpose of `scatter`: each neuron's weighted sum over its targets in `post` [..., n_post].
+
+    `layout` is as for `scatter`, and serves one weight for all synapses.
+    """
     expect("post", post, Tensor)
     if not _is_plain(weight):
         weight, indices, offsets, _ = _unpack(weight, post, indices, offsets, post.shape[-1] if post.dim() else None)
@@ -195,8 +203,9 @@ def gather(
     flat = post.dim() <= 2
     values = post if flat else post.flatten(0, -2), weight, indices
     if offsets is None:
-        pre = _gather.apply(("post", "weight", "indices"), values)[0]
+        pre = _gather.apply(("post", "weight", "indices", "layout"), (*values, layout))[0]
     else:
+        check_beside_offsets(layout)
         pre = _csr_gather.apply(("post", "weight", "indices", "offsets"), (*values, offsets))[0]
     return pre if flat else pre.view(*post.shape[:-1], pre.shape[-1])
 
@@ -281,7 +290,7 @@ def transpose(indices: Tensor, n_post: int, *, offsets: Tensor | None = None) ->
 
 
 def prepare(indices: Tensor, n_post: int) -> Tensor:
-    """A layout of a table that seldom changes, which makes a scatter faster."""
+    """A layout of a table that seldom changes, which makes a scatter and a gather faster."""
     expect("indices", indices, Tensor)
     layout: Tensor = _prepare(indices, n_post=size("n_post", n_post))
     return layout

@@ -2,7 +2,9 @@
 -- product in ELL format, with a group of lanes for each row.
 local cuda = require "lib.template"
 local expr = require "lib.expr"
+local gather_layout = require "event.gather_layout"
 local generator = require "event.generator"
+local layout = require "event.layout"
 local machine = require "event.machine"
 local signature = require "event.signature"
 local split_k = require "lib.gemm.split_k"
@@ -22,6 +24,7 @@ function op.tensors(p)
         { "post", shape = "B, n_post" },
         signature.weight(p, "weight", "in"),
         signature.indices "in",
+        layout.tensor "in",
         { "pre", shape = "B, n_pre", role = "out" },
     }
 end
@@ -35,26 +38,39 @@ local ceil_div = expr.ceil_div --[[@as fun(a: integer, b: integer): integer]]
 
 local function depth(p, c) return math.min(ceil_div(p.n_conn, c.lanes * c.width), p.dtype == "f64" and 2 or 4) end
 
-op.space = { version = 1, knobs = staging.knobs { { "width", { 4, 2, 1 }, doc = "synapses in an access" } } }
+local SORTED = {
+    "sorted", { true, false }, doc = "read the layout",
+    when = function(c, p) return c.strategy == "staged" and p.has.layout and p.shared end,
+}
+local WIDTH = {
+    "width", { 4, 2, 1 }, doc = "synapses in an access", when = function(c) return not rawget(c, "sorted") end,
+}
+
+op.space = { version = 1, knobs = staging.knobs { SORTED, WIDTH } }
 
 function op.space.legal(p, c)
+    if rawget(c, "sorted") then return staging.legal(p, c) end
     local aligned = c.width <= signature.widest(p, "weight") and p.n_conn % c.width == 0
     if not aligned then return false, "the rows are not so aligned" end
     return staging.legal(p, c)
 end
 
+---The loads that a block waits for in turn, and the time that it is busy, for one turn of rows.
+local function turn(p, c, s)
+    local span, entry = c.lanes * c.width, wiring.is_drawn(p) and p.tensors.weight.size or wiring.index_bytes(p)
+    local synapses, bytes = c.block // c.lanes * ceil_div(p.n_conn, span) * span, signature.synapse_bytes(p)
+    local reading = bytes * math.max(1, (256 / (span * entry)) ^ 0.5) / machine.BYTES + generator.time(p)
+    return ceil_div(p.n_conn, span * depth(p, c)),
+        synapses * (reading + (1 / s.slices + 0.25 / c.width) / staging.fetching(p, c))
+end
+
 function op.space.estimate(p, c)
     if signature.is_unconnected(p) then return 0 end
-    local s, bytes = staging.shape(p, c, p.n_pre), signature.synapse_bytes(p)
-    local turns, span = ceil_div(s.turns, s.parts), c.lanes * c.width
-    local synapses = turns * (c.block // c.lanes) * ceil_div(p.n_conn, span) * span
-    local entry = wiring.is_drawn(p) and p.tensors.weight.size or wiring.index_bytes(p)
-    local reading = bytes * math.max(1, (256 / (span * entry)) ^ 0.5) / machine.BYTES + generator.time(p)
-    local fetching = staging.fetching(p, c)
+    local s = staging.shape(p, c, p.n_pre)
+    local turns, waits, busy = ceil_div(s.turns, s.parts), (rawget(c, "sorted") and gather_layout.turn or turn)(p, c, s)
     local time = machine.kernel(p.target, {
-        blocks = p.B * s.slices * s.parts, threads = c.block, shared = s.shared,
-        waits = 1 + turns * ceil_div(p.n_conn, span * depth(p, c)),
-        busy = synapses * (reading + (1 / s.slices + 0.25 / c.width) / fetching) + s.shared / machine.BYTES,
+        blocks = p.B * s.slices * s.parts, threads = c.block, shared = s.shared, waits = 1 + turns * waits,
+        busy = turns * busy + s.shared / machine.BYTES,
     })
     return time + (s.slices > 1 and machine.pass(p.target, 4.0 * p.B * s.slices * p.n_pre) or 0)
 end
@@ -108,19 +124,25 @@ local KERNEL = cuda [[
     checked.finish(bad_indices);
 ]]
 
+local function from_table(plan, c, s, holes)
+    local p = plan.p
+    targets.declare_fault(plan)
+    holes.depth, holes.weighted, holes.staged = depth(p, c), not p.shared, c.strategy == "staged"
+    holes.load_weights = p.shared and {} or "weights[d] = load<Weights>(weight + at);"
+    holes.targets = targets.vector(plan, "min(row, i64(n_pre - 1))")
+    staging.kernel(plan, c, s, "gather", KERNEL(holes))
+end
+
 function op.plan(plan, p, c)
     if signature.is_unconnected(p) then
         targets.check(plan)
         return plan:fill("pre", 0)
     end
-    targets.declare_fault(plan)
     local s, real = staging.shape(p, c, p.n_pre), signature.real(p)
     if s.slices > 1 then plan:buffer("partial", real, p.B * s.slices * p.n_pre) end
-    staging.kernel(plan, c, s, "gather", KERNEL {
-        s = s, c = c, depth = depth(p, c), real = real, weighted = not p.shared, staged = c.strategy == "staged",
-        stage = s.stage, load_weights = p.shared and {} or "weights[d] = load<Weights>(weight + at);",
-        targets = targets.vector(plan, "min(row, i64(n_pre - 1))"),
-        sum = p.n_conn > LONGEST_F32_SUM * c.lanes and "f64" or real,
+    local add = rawget(c, "sorted") and gather_layout.plan or from_table
+    add(plan, c, s, {
+        s = s, c = c, real = real, stage = s.stage, sum = p.n_conn > LONGEST_F32_SUM * c.lanes and "f64" or real,
         into = s.slices > 1 and "partial" or "pre", type = s.slices > 1 and "Real" or "dtype",
     })
     if s.slices == 1 then return end
@@ -143,9 +165,15 @@ function op.reference(plan, p)
     plan:loop { name = "reference", over = { "b < B", "i < n_pre" }, body = body }
 end
 
-function op.sample(plan) sample.inputs(plan, "post", "weight") end
+function op.sample(plan, p)
+    sample.inputs(plan, "post", "weight")
+    if p.has.layout then layout.reference(plan) end
+end
 
-op.validate = targets.validate
+function op.validate(plan, p)
+    targets.validate(plan)
+    if p.has.layout then layout.validate(plan) end
+end
 
 op.cost = { work = function(p) return sample.work(p, 1.0 * p.B * wiring.synapses(p), "post", "pre") end }
 

@@ -1,4 +1,4 @@
--- A layout, as event.prepare writes it and event.scatter reads it: each row's targets, sorted into G equal bins.
+-- A layout, as event.prepare writes it and the scatter and the gather read it: each row's targets, in G equal bins.
 --
 --     header   u32 [4]       the tag, n_pre, n_conn and n_post
 --     then for each row, in u16, each part padded with zeros to 16 bytes:

@@ -1,6 +1,7 @@
--- Where a gather reads `post`: staged in shared memory, in slices that each read all the synapses, or in place.
+-- Where a gather reads `post`: staged in shared memory, in slices, or in place.
 local cuda = require "lib.template"
 local expr = require "lib.expr"
+local layout = require "event.layout"
 local lists = require "lib.lists"
 local machine = require "event.machine"
 local signature = require "event.signature"
@@ -30,8 +31,16 @@ function staging.knobs(more)
     }, more)
 end
 
-local function count_slices(p, c)
-    return c.strategy == "staged" and ceil_div(p.n_post, p.target.shared_per_block // p.tensors.post.size) or 1
+---How many slices there are, and their targets. With a layout each is of whole bins, and 16 bits tell its places.
+local function slicing(p, c)
+    local room = p.target.shared_per_block // p.tensors.post.size
+    if rawget(c, "sorted") then
+        local bins = layout.bins(p)
+        local slices = expr.ceil_pow2(ceil_div(bins.count, math.max(math.min(room, 1 << 16) // bins.width, 1)))
+        return slices, bins.count // slices * bins.width
+    end
+    local slices = c.strategy == "staged" and ceil_div(p.n_post, room) or 1
+    return slices, ceil_div(p.n_post, math.max(slices, 1))
 end
 
 ---@param p Problem
@@ -40,7 +49,10 @@ end
 ---@return string why not
 function staging.legal(p, c)
     if c.sharing > 1 and not signature.is_batched(p) then return false, "there is no batch" end
-    return signature.is_unconnected(p) or count_slices(p, c) <= MOST_SLICES, "post would take too many slices"
+    if rawget(c, "sorted") and layout.bins(p).count == 0 then return false, "the layout has no bins" end
+    local slices, range = slicing(p, c)
+    local fits = c.strategy == "direct" or range * p.tensors.post.size <= p.target.shared_per_block
+    return signature.is_unconnected(p) or fits and slices <= MOST_SLICES, "post would take too many slices"
 end
 
 ---@class Staging
@@ -56,8 +68,8 @@ end
 ---@param rows integer
 ---@return Staging
 function staging.shape(p, c, rows)
-    local staged, slices = c.strategy == "staged", count_slices(p, c)
-    local range, turns = ceil_div(p.n_post, slices), ceil_div(rows, c.block // c.lanes)
+    local slices, range = slicing(p, c)
+    local staged, turns = c.strategy == "staged", ceil_div(rows, c.block // c.lanes)
     local shared = staged and range * p.tensors.post.size or 0
     local most = math.max(machine.slots(p.target, c.block, shared) // slices // c.sharing, 1)
     return {

@@ -146,13 +146,24 @@ def random_scatter(
 
 
 def gather(
-    post: Array, weight: Array | float | Matrix, indices: Array | None = None, *, offsets: Array | None = None
+    post: Array,
+    weight: Array | float | Matrix,
+    indices: Array | None = None,
+    *,
+    layout: Array | None = None,
+    offsets: Array | None = None,
 ) -> Array:
-    """The transpose of `scatter`: each neuron's weighted sum over its targets in `post` [..., n_post]."""
+    """The transpose of `scatter`: each neuron's weighted sum over its targets in `post` [..., n_post].
+
+    `layout` is as for `scatter`, and serves one weight for all synapses.
+    """
     n_post = post.shape[-1] if getattr(post, "ndim", 0) else None
     weight, indices, offsets, _ = _unpack(weight, post, indices, offsets, n_post)
-    rows = _rows(post)
-    pre: Array = _gather(rows, weight, indices) if offsets is None else _csr_gather(rows, weight, indices, offsets)
+    if offsets is None:
+        pre: Array = _gather(_rows(post), weight, indices, layout)
+    else:
+        check_beside_offsets(layout)
+        pre = _csr_gather(_rows(post), weight, indices, offsets)
     return pre.reshape(*post.shape[:-1], pre.shape[-1])
 
 
@@ -233,7 +244,7 @@ def transpose(indices: Array, n_post: int, *, offsets: Array | None = None) -> T
 
 
 def prepare(indices: Array, n_post: int) -> Array:
-    """A layout of a table, which makes a scatter faster."""
+    """A layout of a table, which makes a scatter and a gather faster."""
     layout: Array = _prepare(indices, n_post=size("n_post", n_post))
     return layout
 
