@@ -100,12 +100,16 @@ local STAGING = cuda [[
 
 local KEEP_BIAS = "for (u32 c = threadIdx.x % 32; c < 32 * panels; c += 32) bias[c] = c < K ? gates.bias[c] : 0;"
 
----The tensors that are staged, by their names in Gates, each with the attribute that holds its dtype.
----@return {name: string, dtype: string}[]
-local function staged(p)
-    local found = { { name = "queries", dtype = "dtype" }, { name = "keys", dtype = "dtype" } }
+---The tensors that have a row for each token: each one's name in Gates, and the attribute that holds its dtype.
+---@param p Problem
+---@return {name: string, rows: string, dtype: string}[]
+function staging.tensors(p)
+    local found = {
+        { name = "query", rows = "queries", dtype = "dtype" }, { name = "key", rows = "keys", dtype = "dtype" },
+    }
     for _, name in ipairs { "erase", "log_decay" } do
-        if gate.is_wide(p, name) then found[#found + 1] = { name = name .. "s", dtype = gate.DTYPES[name] } end
+        local tensor = { name = name, rows = name .. "s", dtype = gate.DTYPES[name] }
+        if gate.is_wide(p, name) then table.insert(found, tensor) end
     end
     return found
 end
@@ -119,7 +123,7 @@ function staging.has_bias(p) return p.has.dt_bias and gate.is_wide(p, "log_decay
 ---@return integer
 function staging.bytes(p)
     local of_channel = staging.has_bias(p) and 4 or 0
-    for _, tensor in ipairs(staged(p)) do
+    for _, tensor in ipairs(staging.tensors(p)) do
         of_channel = of_channel + 16 * dtype.size[p[tensor.dtype]]
     end
     return 1024 + of_channel * expr.round_up(p.K, 32) --[[@as integer]]
@@ -129,9 +133,9 @@ end
 ---@param plan Plan
 function staging.include(plan)
     local p, members, fills = plan.p, {}, {}
-    for i, tensor in ipairs(staged(p)) do
-        members[i] = ("StagedRows<%s> %s;"):format(tensor.dtype, tensor.name)
-        fills[i] = ("%s.fill(gates.%s, first, length);"):format(tensor.name, tensor.name)
+    for i, tensor in ipairs(staging.tensors(p)) do
+        members[i] = ("StagedRows<%s> %s;"):format(tensor.dtype, tensor.rows)
+        fills[i] = ("%s.fill(gates.%s, first, length);"):format(tensor.rows, tensor.rows)
     end
     plan:include(STAGING {
         members = { members, staging.has_bias(p) and "f32 bias[32 * panels];" or {} }, fills = fills,
