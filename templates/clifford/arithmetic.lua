@@ -55,7 +55,7 @@ local ALGEBRA = cuda [[
     };
 
     __device__ __forceinline__ ${number} scale_of(u32 grade, ${number} mean_square, ${number} eps) {
-        return signs_of(grade) ? 1 / ${sqrt}(mean_square + eps) : 1;
+        return signs_of(grade) ? ${inverse_root}(mean_square + eps) : 1;
     }
 ]]
 
@@ -91,10 +91,10 @@ local BLADE = cuda [[
 
 local SPELLINGS = {
     f32 = {
-        abs = "fabsf", sqrt = "sqrtf", cdf = "0.5f * erfcf(-0.707106781f * v)",
-        density = "0.398942280f * exp2f(-0.721347520f * v * v)",
+        abs = "fabsf", inverse_root = "inverse_sqrt", cdf = "precise_normal_cdf(v)",
+        density = "0.398942280f * quick_exp2(-0.721347520f * v * v)",
     },
-    Number = { abs = "magnitude", sqrt = "root", cdf = "normal_cdf(v)", density = "normal_density(v)" },
+    Number = { abs = "magnitude", inverse_root = "inverse_root", cdf = "cdf_of(v)", density = "normal_density(v)" },
 }
 
 local arithmetic = {}
@@ -149,7 +149,7 @@ function arithmetic.include(plan, number)
     local function tabulate(name, list, value) return TABLE { name = name, values = lists.spelled(list, value) } end
     plan:include(ALGEBRA {
         name = algebra.name, blades = #algebra.blades, grades = #algebra.grades, paths = #algebra.paths,
-        gate = plan.p.gate, number = number, abs = spelt.abs, sqrt = spelt.sqrt, cdf = spelt.cdf,
+        gate = plan.p.gate, number = number, abs = spelt.abs, inverse_root = spelt.inverse_root, cdf = spelt.cdf,
         density = spelt.density,
         walks = arithmetic.walks(algebra, number, { name = "each_blade", first = 0, last = #algebra.blades - 1 }),
         tables = {

@@ -12,6 +12,7 @@ local rows = require "clifford.rows"
 local sample = require "clifford.sample"
 local signature = require "clifford.signature"
 local strategy = require "clifford.strategy"
+local tile_copy = require "clifford.tile_copy"
 local tile_linear = require "clifford.tile_linear"
 local tile_product = require "clifford.tile_product"
 
@@ -47,7 +48,7 @@ end)
 op.space, op.plan = strategy(function(program)
     local x, spare = tile_linear.load(program, "x"), program:tile("y", program.p.F)
     local y, hidden = tile_linear.forward(program, "linear_", x, spare), program:tensor "hidden"
-    if hidden then program:copy("Save linear(x).", y, hidden) end
+    if hidden then tile_copy(program, "Save linear(x).", y, hidden) end
     tile_product.forward(program, { x = x, y = y, connected = program.p.fc }, spare)
 end, staged)
 

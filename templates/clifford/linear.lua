@@ -9,6 +9,7 @@ local reference = require "clifford.reference"
 local sample = require "clifford.sample"
 local signature = require "clifford.signature"
 local strategy = require "clifford.strategy"
+local tile_copy = require "clifford.tile_copy"
 local tile_linear = require "clifford.tile_linear"
 
 local op = { api = 1, doc = "A linear map of multivectors' features, with a matrix for each grade" }
@@ -34,7 +35,7 @@ end)
 op.space, op.plan = strategy(function(program)
     local x = tile_linear.load(program, "x")
     local y = tile_linear.forward(program, "", x, program:tile("output", program.p.Fo))
-    program:copy("Write the output.", y, assert(program:tensor "output"))
+    tile_copy(program, "Write the output.", y, assert(program:tensor "output"))
 end, staged)
 
 function op.reference(plan, p) reference(plan):linear("", "write_output(k, b, o, sum);", p.Fo) end

@@ -6,10 +6,10 @@ local lists = require "lib.lists"
 local REAL = cuda [[
     using Real = ${real};
 
-    __device__ __forceinline__ Real root(Real v) { return sqrt${suffix}(v); }
+    __device__ __forceinline__ Real inverse_root(Real v) { return inverse_sqrt(v); }
     __device__ __forceinline__ Real magnitude(Real v) { return fabs${suffix}(v); }
-    __device__ __forceinline__ Real exponential(Real v) { return exp${suffix}(v); }
-    __device__ __forceinline__ Real normal_cdf(Real v) { return erfc${suffix}(Real(-0.70710678118654752) * v) / 2; }
+    __device__ __forceinline__ Real exponential(Real v) { return ${exp}(v); }
+    __device__ __forceinline__ Real cdf_of(Real v) { return precise_normal_cdf(v); }
     __device__ __forceinline__ Real sigmoid(Real v) { return 1 / (1 + exponential(-v)); }
     template <class T> __device__ __forceinline__ T normal_density(T v) {
         return Real(0.39894228040143268) * exponential(Real(-0.5) * v * v);
@@ -54,11 +54,13 @@ local DUAL = cuda [[
     __device__ __forceinline__ bool operator<(Number a, Number b) { return a.value < b.value; }
     __device__ __forceinline__ bool operator>(Number a, Number b) { return a.value > b.value; }
 
-    __device__ __forceinline__ Number root(Number v) { return {root(v.value), v.tangent / (2 * root(v.value))}; }
+    __device__ __forceinline__ Number inverse_root(Number v) {
+        return inverse_root(v.value) * Number(1, v.tangent / (-2 * v.value));
+    }
     __device__ __forceinline__ Number magnitude(Number v) { return v < 0 ? -v : v > 0 ? v : Real(0) * v; }
     __device__ __forceinline__ Number exponential(Number v) { return exponential(v.value) * Number(1, v.tangent); }
-    __device__ __forceinline__ Number normal_cdf(Number v) {
-        return {normal_cdf(v.value), normal_density(v.value) * v.tangent};
+    __device__ __forceinline__ Number cdf_of(Number v) {
+        return {cdf_of(v.value), normal_density(v.value) * v.tangent};
     }
     __device__ __forceinline__ Number sigmoid(Number v) {
         return {sigmoid(v.value), sigmoid(v.value) * sigmoid(-v.value) * v.tangent};
@@ -94,7 +96,8 @@ end
 ---@param plan Plan
 ---@param real "f32"|"f64"
 function numbers.include(plan, real)
-    plan:include(REAL { real = real, suffix = real == "f32" and "f" or "" })
+    local single = real == "f32"
+    plan:include(REAL { real = real, suffix = single and "f" or "", exp = single and "quick_exp" or "exp" })
     plan:include(numbers.are_dual(plan.p) and DUAL or PLAIN)
 end
 

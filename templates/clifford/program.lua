@@ -14,6 +14,9 @@ local numbers = require "clifford.numbers"
 ---@field write (fun(name: string): Text)?
 ---@field instructions integer of reading it, roughly
 ---@field far boolean? reading it waits for global memory
+---@field tensor string? that it is
+---@field tile string? or the array that it is, but for any `factor`
+---@field factor string? CUDA for what blade `k` of the row is multiplied by
 
 ---@class Array: Operand Planes of [rows, columns]. Those of dual numbers are followed by the planes of their tangents.
 ---@field name string
@@ -72,6 +75,12 @@ local ARRAY = cuda [[
         }
     };
 
+    // The n-th row of a tile, in an order in which those that a warp takes together, `words` of each, share no banks.
+    template <u32 words> __device__ __forceinline__ u32 spread(u32 n) {
+        constexpr u32 together = 32 / words;
+        return n / 8 * 8 + n % together * (8 / together) + n % 8 / together;
+    }
+
     template <u32 lanes> __device__ __forceinline__ void total_over_lanes(Number& sum) {
         auto parts = bit_cast<Parts<Number>>(sum);
         sum_each_over_lanes<lanes>(parts.of);
@@ -105,7 +114,7 @@ local WRITE_TILE = cuda [[
 local EACH = cuda [[
     // ${spec.title}
     for (Index item = thread; item < tile_rows * Index(${width}); item += threads) {
-        const u32 r = item / ${width}, f = item % ${width};
+        const u32 r = ${row}, f = item % ${width};
         const i64 row = first_row + r;
         const bool inside = row < rows && f < ${spec.columns};
         ${spec.body}
@@ -116,28 +125,33 @@ local EACH_IN_GROUPS = cuda [[
     // ${spec.title} A thread keeps to one feature of a group of rows, whose totals are its own.
     for (Index item = thread; item < ${groups} * ${width}; item += threads) {
         const u32 group = item / ${width}, f = item % ${width};
+        ${before}
         #pragma unroll 1
-        for (u32 r = group; r < tile_rows; r += ${groups}) {
+        for (u32 n = group; n < tile_rows; n += ${groups}) {
+            const u32 r = ${row};
             const i64 row = first_row + r;
             const bool inside = row < rows && f < ${spec.columns};
             ${spec.body}
         }
+        ${after}
     }
 ]]
 
 local MEASURE = cuda [[
     // ${spec.title}
     for (Index item = thread; item < tile_rows * ${lanes}; item += threads) {
-        const u32 r = item / ${lanes}, lane = item % ${lanes};
+        const u32 r = ${row}, lane = item % ${lanes};
         const i64 row = first_row + r;
-        const bool inside = row < rows;
         Number sums[${spec.count}] = {};
-        for (u32 f = lane; f < ${spec.columns}; f += ${lanes}) {
+        #pragma unroll 1
+        for (u32 f = lane; f < ${width}; f += ${lanes}) {
+            const bool inside = row < rows && f < ${spec.columns};
             ${spec.body}
         }
         #pragma unroll
         for (Number& sum : sums) total_over_lanes<${lanes}>(sum);
         if (lane) continue;
+        const bool inside = row < rows;
         ${spec.conclude}
     }
 ]]
@@ -185,6 +199,14 @@ function Program.groups(s, width) return math.min(floor_pow2(s.threads // width)
 ---@return integer
 function Program:padded(columns) return expr.round_up(columns, self.multiplies and MMA_M or 1) --[[@as integer]] end
 
+---CUDA for the n-th row of a tile, where neighbouring lanes take so many words of each.
+---@param n string
+---@param words integer
+---@return string
+function Program:row(n, words)
+    return self.multiplies and (words == 8 or words == 16) and ("spread<%d>(%s)"):format(words, n) or n
+end
+
 ---@param array table
 ---@return Array array or the one that has its name already
 function Program:add(array)
@@ -202,7 +224,7 @@ function Program:tensor(name)
     local p = self.p
     if not p.has[name] then return nil end
     local instructions = math.max(2 * self.blades, 2 * layout.lines(p, name)) + 20 * p.axes
-    local operand = { columns = layout.features(p, name), instructions = instructions, far = true }
+    local operand = { columns = layout.features(p, name), instructions = instructions, far = true, tensor = name }
     function operand.read(into)
         local loads = {}
         for i, it in ipairs(numbers.parts(p, name)) do
@@ -227,7 +249,7 @@ function Program:tile(name, columns, planes)
     name = name .. "_tile"
     return self:add {
         name = name, pool = "tile", planes = planes or self.blades, columns = columns, dual = self.dual,
-        instructions = 2 * self.blades,
+        instructions = 2 * self.blades, tile = name,
         read = function(into) return READ_TILE { name = into, array = name } end,
         write = function(from) return WRITE_TILE { name = from, array = name } end,
     }
@@ -279,6 +301,8 @@ end
 ---@field instructions integer? besides those of reading
 ---@field live integer? Blades
 ---@field sums boolean? it adds to totals, in the plane `group`
+---@field before Text? and then this runs before a thread's first row
+---@field after Text? and this after its last
 ---@field count integer? of `sums` over a row
 ---@field conclude Text? once those are complete
 
@@ -300,7 +324,10 @@ function Program:each(spec)
         local groups = spec.sums and Program.groups(s, width) or s.tile_rows
         local waits = (far or s.far.tile or spec.sums and s.far.totals) and s.tile_rows / groups or 0
         return {
-            body = emits and (spec.sums and EACH_IN_GROUPS or EACH) { spec = spec, width = width, groups = groups },
+            body = emits and (spec.sums and EACH_IN_GROUPS or EACH) {
+                spec = spec, width = width, groups = groups, before = spec.before or {}, after = spec.after or {},
+                row = self:row(spec.sums and "n" or "item / " .. width, width),
+            },
             items = groups * width, instructions = instructions * s.tile_rows / groups, waits = waits,
             reads_tensors = far,
         }
@@ -310,26 +337,17 @@ end
 ---Adds a phase in which lanes of a warp share each row, and add to its `sums`.
 ---@param spec FeatureWork
 function Program:measure(spec)
-    local instructions, far = cost(self, spec)
+    local width, instructions, far = self:padded(spec.columns), cost(self, spec)
     table.insert(self.phases, function(s, emits)
         local wanted = math.min(math.max(floor_pow2(s.threads // s.tile_rows), 8), ceil_pow2(spec.columns), 32)
         local lanes = math.max(wanted, 32 // s.tile_rows)
-        local each = expr.ceil_div(spec.columns, lanes)
+        local each, row = expr.ceil_div(width, lanes), self:row("item / " .. lanes, lanes)
         return {
-            body = emits and MEASURE { spec = spec, lanes = lanes }, items = s.tile_rows * lanes, reads_tensors = far,
-            instructions = instructions * each + 30 * spec.count, waits = (far or s.far.tile) and each or 0,
+            body = emits and MEASURE { spec = spec, lanes = lanes, width = width, row = row },
+            items = s.tile_rows * lanes, reads_tensors = far,
+            instructions = instructions * each + 15 * spec.count, waits = (far or s.far.tile) and each or 0,
         }
     end)
-end
-
----@param title string
----@param from Operand
----@param to Operand
----@return Operand `to`
-function Program:copy(title, from, to)
-    local body = { from.read "values", to.write "values" }
-    self:each { title = title, columns = from.columns, reads = { from }, body = body }
-    return to
 end
 
 return Program

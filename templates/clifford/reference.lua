@@ -115,7 +115,7 @@ local LINEAR_GRAD_BIAS = cuda [[
 ]]
 
 local ACTIVATIONS = {
-    cdf = "const Number factor = normal_cdf(v), slope = normal_density(v);",
+    cdf = "const Number factor = cdf_of(v), slope = normal_density(v);",
     sigmoid = "const Number factor = sigmoid(v), slope = factor * (1 - factor);",
     gelu = cuda [[
         const f64 c = sqrt(2 / 3.14159265358979323846);
@@ -133,7 +133,7 @@ local GATE_BACKWARD = cuda [[
     write_grad_x(k, b, f, sum);
 ]]
 
-local GATES = cuda [[ gates(0, b, f) = ${gate} ? normal_cdf(read_x(0, b, f)) * normal_cdf(${y}(0, b, f)) : 1; ]]
+local GATES = cuda [[ gates(0, b, f) = ${gate} ? cdf_of(read_x(0, b, f)) * cdf_of(${y}(0, b, f)) : 1; ]]
 
 local PRODUCT = cuda [=[
     Number sum = 0;
@@ -154,7 +154,7 @@ local SCALES = cuda [[
         for (int o = 0; o < ${columns} && (other == g || ${joint}); o++)
             sum += magnitude(square_of_grade(exact, other, b, o));
     const Number mean = sum / ${columns};
-    scales(0, b, g) = ${joint} ? 1 / root(mean < eps ? eps : mean) : null ? 1 : 1 / root(mean + eps);
+    scales(0, b, g) = ${joint} ? inverse_root(mean < eps ? eps : mean) : null ? 1 : inverse_root(mean + eps);
 ]]
 
 local PULLS = cuda [[
@@ -186,8 +186,8 @@ local GRAD_FACTORS = cuda [[
             of_gate += back * left * right;
         }
     if (${gate}) {
-        of_x[0] += of_gate * normal_density(read_x(0, b, f)) * normal_cdf(${y}(0, b, f));
-        of_y[0] += of_gate * normal_cdf(read_x(0, b, f)) * normal_density(${y}(0, b, f));
+        of_x[0] += of_gate * normal_density(read_x(0, b, f)) * cdf_of(${y}(0, b, f));
+        of_y[0] += of_gate * cdf_of(read_x(0, b, f)) * normal_density(${y}(0, b, f));
     }
     for (int k = 0; k < D; k++) {
         ${keep}

@@ -11,8 +11,8 @@ local TYPES = cuda [[
 ]]
 
 local TABLES = cuda [[
-    __device__ const Job ${name}_jobs[] = {${jobs}};
-    __device__ const Link ${name}_links[] = {${links}};
+    __constant__ const Job ${name}_jobs[] = {${jobs}};
+    __constant__ const Link ${name}_links[] = {${links}};
 ]]
 
 local PRODUCT = cuda [[

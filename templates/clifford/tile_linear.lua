@@ -1,5 +1,6 @@
 -- The linear map in a program, and its gradients.
 local cuda = require "lib.template"
+local tile_copy = require "clifford.tile_copy"
 local tile_gemm = require "clifford.tile_gemm"
 
 local BIASED = cuda [[
@@ -29,7 +30,7 @@ end
 ---@return Array that holds the tile's rows of it
 function tile_linear.load(program, name)
     local tensor = assert(program:tensor(name))
-    return program:copy(("Load %s."):format(name), tensor, program:tile(name, tensor.columns)) --[[@as Array]]
+    return tile_copy(program, ("Load %s."):format(name), tensor, program:tile(name, tensor.columns)) --[[@as Array]]
 end
 
 ---@param program Program
@@ -67,7 +68,7 @@ function tile_linear.backward(program, prefix, v, accumulates)
     if program.p.has["grad_" .. map.weight.tensor] then tile_gemm.weight_gradient(program, map, assert(v.x), grad) end
     if v.grad_x then
         tile_gemm.backward(program, map, grad, v.grad_x, accumulates)
-        program:copy("Write grad_x.", v.grad_x, assert(program:tensor "grad_x"))
+        tile_copy(program, "Write grad_x.", v.grad_x, assert(program:tensor "grad_x"))
     end
 end
 

@@ -1,8 +1,9 @@
 -- The gate and the norm in a program, and their gradients.
 local cuda = require "lib.template"
+local tile_copy = require "clifford.tile_copy"
 
 local ACTIVATIONS = {
-    cdf = { value = "normal_cdf(v)", slope = "normal_density(v)" },
+    cdf = { value = "cdf_of(v)", slope = "normal_density(v)" },
     sigmoid = { value = "sigmoid(v)", slope = "sigmoid(v) * sigmoid(-v)" },
     gelu = { -- by tanh, as in GATr
         setup = "const Number u = v * (Real(1.5957691216057308) + Real(0.071354816272600250) * v * v);",
@@ -41,7 +42,6 @@ local SQUARES = cuda [[
 ]]
 
 local DOTS = cuda [[
-    ${grad}
     #pragma unroll
     for (u32 k = 0; k < D; k++) sums[G + grade_of(k)] += grads[k] * zs[k];
 ]]
@@ -68,10 +68,12 @@ local PULL = cuda [[
     norms.write(G + g, r, 0, sums[G + ${own}] * (Real(1) / ${columns}) * ${falls});
 ]]
 
+local FACTOR = "norms.read(grade_of(k), r, 0)"
+
 local SCALED = cuda [[
     ${z}
     #pragma unroll
-    for (u32 k = 0; k < D; k++) ${name}[k] *= norms.read(grade_of(k), r, 0);
+    for (u32 k = 0; k < D; k++) ${name}[k] *= ${factor};
 ]]
 
 local THROUGH_NORM = cuda [[
@@ -103,39 +105,46 @@ function tile_norm.gate(program)
 end
 
 ---Leaves each row's scales in the array `norms`, and after them, given a gradient, their pulls.
-local function measure(program, z, grad, saved)
+---@return Operand z or the array in which that was kept
+local function measure(program, z, keep, grad, saved)
     local p, grades = program.p, #program.algebra.grades
     local holes = { columns = z.columns, own = p.joint and 0 or "g", join = p.joint and JOIN or {} }
     holes.factor = saved and "scale[row * G + g]"
-        or p.joint and "1 / root(mean < Real(eps) ? Real(eps) : mean)" or "scale_of(g, mean, Real(eps))"
+        or p.joint and "inverse_root(mean < Real(eps) ? Real(eps) : mean)" or "scale_of(g, mean, Real(eps))"
     holes.falls = saved and 1 or p.joint and "(mean < Real(eps) ? 0 : factor * factor)" or "factor * factor"
     holes.more = grad and PULL(holes) or p.has.scale and "if (inside) scale[row * G + g] = result_of(factor);" or {}
     local count = program:statistics("norms", (grad and 2 or 1) * grades).planes
-    local dots = grad and DOTS { grad = grad.read "grads" } or {}
     program:measure {
         title = "Measure each row.", columns = z.columns, reads = { z, grad }, count = count,
         instructions = 2 * program.blades, conclude = CONCLUDE(holes),
-        body = { SQUARES { z = z.read "zs" }, "squares.add_to(sums);", dots },
+        body = {
+            grad and grad.read "grads" or {}, SQUARES { z = z.read "zs" }, "squares.add_to(sums);",
+            grad and DOTS or {}, keep and keep.write "zs" or {},
+        },
     }
+    return keep or z
 end
 
 ---@param program Program
----@param z Operand which is read twice
+---@param z Operand
+---@param keep Array? where to leave it, so that it is read only once
 ---@return Operand normalized
-function tile_norm.forward(program, z)
-    measure(program, z)
+function tile_norm.forward(program, z, keep)
+    z = measure(program, z, keep)
     return {
         columns = z.columns, instructions = z.instructions + 2 * program.blades, far = z.far,
-        read = function(name) return SCALED { z = z.read(name), name = name } end,
+        tile = z.tile, factor = FACTOR,
+        read = function(name) return SCALED { z = z.read(name), name = name, factor = FACTOR } end,
     }
 end
 
 ---@param program Program
 ---@param z Operand what the norm took; or what it gave, if the call has its `scale`
 ---@param grad Operand the gradient of what it gave
+---@param keep Array? as for `forward`
 ---@return Operand that of what it took
-function tile_norm.backward(program, z, grad)
-    measure(program, z, grad, program.p.has.scale)
+function tile_norm.backward(program, z, grad, keep)
+    z = measure(program, z, keep, grad, program.p.has.scale)
     local squares = SQUARES { z = z.read "zs" }
     return {
         columns = z.columns, instructions = z.instructions + grad.instructions + 6 * program.blades, far = true,
@@ -148,9 +157,9 @@ end
 function tile_norm.norm(program)
     local x, grad = assert(program:tensor "x"), program:tensor "grad_output"
     if grad then
-        program:copy("Write grad_x.", tile_norm.backward(program, x, grad), assert(program:tensor "grad_x"))
+        tile_copy(program, "Write grad_x.", tile_norm.backward(program, x, grad), assert(program:tensor "grad_x"))
     else
-        program:copy("Write the output.", tile_norm.forward(program, x), assert(program:tensor "output"))
+        tile_copy(program, "Write the output.", tile_norm.forward(program, x), assert(program:tensor "output"))
     end
 end
 

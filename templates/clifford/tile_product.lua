@@ -2,6 +2,7 @@
 -- planes in an array, for as many blades at a time as that holds, and multiplies them by their matrices from there.
 local arithmetic = require "clifford.arithmetic"
 local cuda = require "lib.template"
+local tile_copy = require "clifford.tile_copy"
 local tile_gemm = require "clifford.tile_gemm"
 local tile_norm = require "clifford.tile_norm"
 
@@ -38,19 +39,34 @@ local CONTRACT = cuda [[
     ${open}
     Number grad_gate = 0;
     ${walk}(xs, ys, [&](u32 k, u32 first, auto& planes) {
-        #pragma unroll
-        for (u32 i = 0; i < sizeof planes / sizeof(Number); i++) {
-            const Number grad_plane = ${grad_plane};
-            ${add_to_weight}
-            grad_gate += grad_plane * planes[i];
-            planes[i] = gate.value() * grad_plane;
-        }
+        ${visit}
     }, grad_xs, grad_ys);
     gate.backward(grad_gate, xs[0], ys[0], grad_xs[0], grad_ys[0]);
     ${finish}
 ]]
 
-local ADD_TO_WEIGHT = "grad_weights[path_of(first + i)] += result_of(gate.value() * grads[k] * planes[i]);"
+local THROUGH_WEIGHTS = cuda [[
+    const Number gated = gate.value() * grads[k];
+    Number ungated = 0;
+    #pragma unroll
+    for (u32 i = 0; i < sizeof planes / sizeof(Number); i++) {
+        ${add_to_weight}
+        ungated += ${weight}planes[i];
+        planes[i] = ${weight}gated;
+    }
+    grad_gate += grads[k] * ungated;
+]]
+
+local FROM_PLANES = cuda [[
+    #pragma unroll
+    for (u32 i = 0; i < sizeof planes / sizeof(Number); i++) {
+        const Number grad_plane = planes_tile.read(first + i - ${first_plane}, r, f);
+        grad_gate += grad_plane * planes[i];
+        planes[i] = gate.value() * grad_plane;
+    }
+]]
+
+local ADD_TO_WEIGHT = "grad_weights[path_of(first + i)] += result_of(gated * planes[i]);"
 
 local LEAVE_WEIGHTS = cuda [[
     #pragma unroll
@@ -58,7 +74,7 @@ local LEAVE_WEIGHTS = cuda [[
 ]]
 
 local FROM_ZERO = "Blades grad_xs = {}, grad_ys = {};"
-local GATE_INSTRUCTIONS = 100
+local GATE_INSTRUCTIONS = 40
 
 ---@class Factors
 ---@field x Operand
@@ -105,11 +121,11 @@ local function pointwise_backward(program, v, grad)
     program:each {
         title = "Differentiate the product.", columns = v.x.columns, reads = { v.x, v.y, grad },
         instructions = 3 * instructions(program), live = totals and 8 or 6, sums = totals ~= nil,
+        before = totals and "Real grad_weights[P] = {};", after = totals and LEAVE_WEIGHTS,
         body = CONTRACT {
-            start = { grad.read "grads", FROM_ZERO, totals and "Real grad_weights[P] = {};" or {} }, open = open(v),
-            walk = "each_blade", grad_plane = weighing(program) .. "grads[k]",
-            add_to_weight = totals and ADD_TO_WEIGHT or {},
-            finish = { totals and LEAVE_WEIGHTS or {}, write_gradients(v.grad_x, v.grad_y) },
+            start = { grad.read "grads", FROM_ZERO }, open = open(v), walk = "each_blade",
+            visit = THROUGH_WEIGHTS { weight = weighing(program), add_to_weight = totals and ADD_TO_WEIGHT or {} },
+            finish = write_gradients(v.grad_x, v.grad_y),
         },
     }
 end
@@ -166,7 +182,7 @@ local function contract(program, v, range, opens, closes)
         reads = { v.x, v.y }, instructions = 3 * instructions(program, #range.terms) + 4 * program.blades, live = 5,
         body = CONTRACT {
             start = opens and FROM_ZERO or { resume "grad_x", resume "grad_y" }, open = open(v), walk = range.name,
-            grad_plane = ("planes_tile.read(first + i - %d, r, f)"):format(range.first_plane), add_to_weight = {},
+            visit = FROM_PLANES(range),
             finish = closes and write_gradients(v.grad_x, v.grad_y)
                 or write_gradients(waiting "grad_x", waiting "grad_y"),
         },
@@ -175,7 +191,7 @@ end
 
 local function connected_backward(program, v, grad)
     local grad_product = program:tile("product", program.p.Fo)
-    program:copy("Find the gradient of the product.", grad, grad_product)
+    tile_copy(program, "Find the gradient of the product.", grad, grad_product)
     local ranges, planes = ranges_of(program)
     for i, range in ipairs(ranges) do
         if program.p.has.grad_weight then
@@ -196,10 +212,9 @@ end
 function tile_product.forward(program, v, spare)
     local z = v.connected and connected(program, v) or pointwise(program, v)
     if program.p.normalize then
-        z = v.connected and z or program:copy("Multiply.", z, spare or program:tile("product", z.columns))
-        z = tile_norm.forward(program, z)
+        z = tile_norm.forward(program, z, not v.connected and (spare or program:tile("product", z.columns)) or nil)
     end
-    program:copy("Write the output.", z, assert(program:tensor "output"))
+    tile_copy(program, "Write the output.", z, assert(program:tensor "output"))
 end
 
 ---Reads the tensor grad_output and any saved output, and sums the gradient of the weight if the call has that.
@@ -208,9 +223,8 @@ end
 function tile_product.backward(program, v)
     local grad = assert(program:tensor "grad_output")
     if program.p.normalize then
-        local z = program:tensor "output" or v.connected and connected(program, v)
-            or program:copy("Multiply.", pointwise(program, v), program:tile("product", v.x.columns))
-        grad = tile_norm.backward(program, z, grad)
+        local z = program:tensor "output" or (v.connected and connected or pointwise)(program, v)
+        grad = tile_norm.backward(program, z, grad, not v.connected and program:tile("product", z.columns) or nil)
     end
     (v.connected and connected_backward or pointwise_backward)(program, v, grad)
 end

@@ -74,6 +74,24 @@ return {
         ]],
     },
     {
+        names = "precise_normal_cdf",
+        both = cuda [[
+            // The lower tail is the density times a polynomial in t. The error is below 7e-7 of the value within 3
+            // deviations, and 8e-6 as far as f32 goes. That takes a third of the instructions of erfcf.
+            __device__ __forceinline__ f32 precise_normal_cdf(f32 x) {
+                constexpr f32 terms[] = {-0.152982926f, 0.185707102f, -0.0379670192f, 0.12101586f,
+                                         0.103422903f,  0.12246643f,  0.121639763f};
+                const f32 t = quick_inverse(fmaf(0.305f, fabsf(x), 1));
+                f32 sum = 0.036697934f;
+                #pragma unroll
+                for (int i = 0; i < 7; i++) sum = fmaf(sum, t, terms[i]);
+                const f32 tail = sum * t * quick_exp2(-0.72134752f * x * x);
+                return x > 0 ? 1 - tail : tail;
+            }
+            __device__ __forceinline__ f64 precise_normal_cdf(f64 x) { return normal_cdf(x); }
+        ]],
+    },
+    {
         names = "log_add_exp LogSum",
         both = cuda [[
             // log(exp(a) + exp(b)), with no overflow.
