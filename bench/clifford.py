@@ -2,8 +2,8 @@
 
 Needs a GPU and PyTorch. Every result is first compared with a float64 one from PyTorch. A case is
 OP:ALGEBRA:BxF:DTYPE, and f32 multiplies matrices in tf32. The op fc_layer is a fully connected layer.
-With narrow: before it, a case compares the tuner's choice with the best of mma and wgmma. lgatr:linear:ExPxF and
-lgatr:bilinear:ExPxF compare L-GATr's layers with the originals, on events, particles and features.
+lgatr:linear:ExPxF and lgatr:bilinear:ExPxF compare L-GATr's layers with the originals, on events, particles and
+features.
 """
 
 import argparse
@@ -11,7 +11,6 @@ import statistics
 from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
-from typing import Literal
 
 import lorentz
 import torch
@@ -45,12 +44,20 @@ OTHERS = [
     for op in ("product", "fc_product", "layer")
     for algebra, dtype in (("cl3", "bf16"), ("pga", "f32"), ("spacetime", "f32"))
 ]
-NARROW = [
-    f"narrow:{op}:{algebra}:{size}:f32"
-    for op in ("layer", "fc_layer")
-    for algebra in ("cl3", "pga", "spacetime")
-    for size in ("100000x16", "50000x32", "20000x96")
-]
+
+# The same times of narrow layers at three sizes, by the better of the engines mma and wgmma at commit c241755.
+NARROW_SIZES = "100000x16", "50000x32", "20000x96"
+STAGED = {
+    "layer:cl3": ((93, 359), (92, 352), (115, 441)),
+    "layer:pga": ((180, 659), (182, 661), (226, 855)),
+    "layer:spacetime": ((183, 681), (184, 690), (229, 914)),
+    "fc_layer:cl3": ((180, 1211), (175, 1025), (220, 1208)),
+    "fc_layer:pga": ((381, 2621), (352, 2236), (594, 2877)),
+    "fc_layer:spacetime": ((396, 2919), (367, 2474), (621, 3132)),
+}
+NARROW = {
+    f"{layer}:{size}:f32": times for layer, row in STAGED.items() for size, times in zip(NARROW_SIZES, row, strict=True)
+}
 LGATR = [f"lgatr:{kind}:{size}" for kind in ("linear", "bilinear") for size in ("512x64x16", "512x64x32", "256x80x64")]
 LGATR_SCALARS = 32
 
@@ -84,17 +91,17 @@ class Case:
         forward, both = (2, 5) if self.op == "layer" else (3, 8)
         return floor(forward * tensor, flops, dtype), floor(both * tensor, 3 * flops, dtype)
 
-    def plans(self, keep_hidden: bool, launch: Callable[..., Launch] = Launch) -> tuple[Launch, Launch]:
+    def plans(self, keep_hidden: bool) -> tuple[Launch, Launch]:
         output, saved = torch.empty_like(self.grad_output), {}
         if self.connected:
             saved = {"output": output, "scale": torch.empty(output.shape[1], self.algebra.grades, device="cuda")}
         elif self.op == "layer" and keep_hidden:
             saved = {"hidden": torch.empty_like(output)}
-        forward = launch(f"clifford.{self.op} {self.settings}", **self.inputs, **{"output": output, **saved})
+        forward = Launch(f"clifford.{self.op} {self.settings}", **self.inputs, **{"output": output, **saved})
         forward()
         grads = {f"grad_{name}": torch.empty_like(tensor) for name, tensor in self.inputs.items()}
         problem = f"clifford.{self.op}_backward {self.settings}"
-        backward = launch(problem, **self.inputs, **saved, grad_output=self.grad_output, **grads)
+        backward = Launch(problem, **self.inputs, **saved, grad_output=self.grad_output, **grads)
         backward()
         return forward, backward
 
@@ -157,27 +164,15 @@ def measure(name: str, options: argparse.Namespace) -> list[float]:
     return ratios
 
 
-def tuned_with(engine: str, effort: Literal["quick", "normal"], problem: str, **tensors: torch.Tensor) -> Launch:
-    """The winner among the configs of one engine, or with "" of all."""
-    key = kiln.Plan(f"{problem} config=engine=mma", stream=None, **tensors).key
-    report = kiln.tune(f"{key} config=engine={engine}" if engine else key, effort=effort, force=True)
-    return Launch(f"{problem} config={report['problems'][0]['config']}", **tensors)
-
-
-def measure_narrow(name: str, options: argparse.Namespace) -> list[float]:
-    """Prints a case's figures, and returns the speed-ups of the tuner's choice over the best of mma and wgmma."""
-    case, works = Case(name), dict[str, Work]()
-    engines = ["mma", "wgmma"] if torch.cuda.get_device_capability() == (9, 0) else ["mma"]
-    for engine in *engines, "":
-        forward, backward = case.plans(False, partial(tuned_with, engine, options.effort))
-        case.error(forward, backward)
-        works |= {f"{engine}forward": forward, f"{engine}both": partial(in_turn, forward, backward)}
-    times, ratios = cold_medians(works), []
-    for way, least in zip(("forward", "both"), case.floors(), strict=True):
-        staged = min(times[engine + way] for engine in engines)
-        ratios.append(staged / times[way])
-        print(f"{name} {way}: {times[way]:.1f} us, floor {least:.0f}, {ratios[-1]:.2f} times mma and wgmma")
-        record("clifford", f"{name} {way}", times[way], {"engine=mma or wgmma": staged}, least)
+def measure_narrow(name: str) -> list[float]:
+    """Prints a case's figures, and returns its speed-ups over mma and wgmma as recorded."""
+    case = Case(name)
+    forward, backward = case.plans(False)
+    case.error(forward, backward)
+    times, ratios = cold_medians({"forward": forward, "both": partial(in_turn, forward, backward)}), []
+    for (way, time), least, staged in zip(times.items(), case.floors(), NARROW[name], strict=True):
+        ratios.append(staged / time)
+        print(f"{name} {way}: {time:.1f} us, floor {least:.0f}, {ratios[-1]:.2f} times mma and wgmma as recorded")
     print(f"  {forward.config}\n  {backward.config}", flush=True)
     return ratios
 
@@ -223,16 +218,15 @@ def main() -> None:
     parser.add_argument("--keep-hidden", action="store_true", help="have a layer save linear(x) for its backward op")
     parser.add_argument("--narrow", action="store_true", help="also layers of 16 to 96 features, over mma and wgmma")
     parser.add_argument("--lgatr", action="store_true", help="also L-GATr's layers, which needs the lgatr package")
-    parser.add_argument("--effort", choices=("quick", "normal"), default="quick", help="of each narrow case's searches")
     options = parser.parse_args()
 
     torch.backends.cuda.matmul.allow_tf32 = True
     start()
     ratios: dict[str, list[float]] = defaultdict(list)
-    for name in *options.cases, *NARROW * options.narrow, *LGATR * options.lgatr:
+    for name in *options.cases, *list(NARROW) * options.narrow, *LGATR * options.lgatr:
         group, rest = name.split(":", 1)
-        if group == "narrow":
-            ratios["narrow layers, over mma and wgmma"] += measure_narrow(rest, options)
+        if name in NARROW:
+            ratios["narrow layers, over mma and wgmma"] += measure_narrow(name)
         elif group == "lgatr":
             ratios["L-GATr's layers, over the originals"] += measure_lgatr(rest)
         else:

@@ -1,5 +1,5 @@
-"""Times event.scatter with and without a layout, event.gather and event.prepare, beside cuSPARSE. Then ragged rows
-against fixed ones, plasticity, a network with no table, and the cortical microcircuit.
+"""Times event.scatter and event.gather with and without a layout, and event.prepare, beside cuSPARSE. Then ragged
+rows against fixed ones, plasticity, a network with no table, and the cortical microcircuit.
 
 Needs a GPU and PyTorch. A time is a step's share of a graph that goes through 32 inputs, on a table of random targets.
 They are unsorted, except for a layout with a weight for each synapse. Every result is first compared with float64 from
@@ -124,13 +124,11 @@ def measure(name: str) -> list[tuple[float, float]]:
     print(f"{name}:")
     case, ratios = CASES[name], []
     network = Network(case)
-    ways: dict[str, dict[str, torch.Tensor]] = {"plain": {}}
-    if case.op == "scatter":
-        ways["layout"] = {"layout": network.prepare()}
+    ways: dict[str, dict[str, torch.Tensor]] = {"plain": {}, "layout": {"layout": network.prepare()}}
     weights = {"shared": torch.rand(1), "per synapse": torch.rand(network.indices.shape)}
     for (kind, weight), best in zip(weights.items(), case.best, strict=True):
         planned = {how: network.step(weight=weight, **extra) for how, extra in ways.items()}
-        if "layout" in ways and weight.dim() > 1:
+        if case.op == "scatter" and weight.dim() > 1:
             planned["layout"] = network.step("ascending=true", **network.sorted_rows(weight))
         steps = {how: step for how, (step, _) in planned.items()} | {"cuSPARSE": network.cusparse(weight)}
         times = network.times(steps, network.exact(weight))
@@ -138,7 +136,7 @@ def measure(name: str) -> list[tuple[float, float]]:
         for how, (_, plan) in planned.items():
             print(f"    {how}: {times[how]:.1f} us, {best / times[how]:.2f} times", end=", ")
             print(f"scratch {plan.workspace >> 20} MiB, {plan.config}", flush=True)
-        time = times.get("layout", times["plain"])
+        time = times["layout"]
         peers = {"cuSPARSE": times["cuSPARSE"], "best peer (recorded on an H100)": best}
         record("event", f"{name}, {kind}", time, peers, floor(network.least_bytes(weight)))
         ratios.append((best / time, best / times["plain"]))

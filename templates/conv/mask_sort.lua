@@ -139,7 +139,7 @@ local ARRANGE = cuda [[
 local strategy = {}
 
 ---@type Space
-strategy.space = { version = 1, knobs = { { "sort_tile", { 2048, 4096 }, doc = "rows that a block sorts" } } }
+strategy.space = { version = 1, knobs = { { "sort_tile", { 2048, 4096, 1024 }, doc = "rows that a block sorts" } } }
 
 ---Writes the tensor `schedule`.
 ---@param plan Plan

@@ -24,7 +24,8 @@ local ADD = cuda [[
                 const u32 n = first + d * threads;
                 neurons[d] = list.neurons[min(n / lanes, rows - 1)];
                 const u16* const starts = sorted.starts(neurons[d]);
-                const i64 likely = i64(neurons[d]) * n_conn + u64(number * lanes + n % lanes) * n_conn / (slices * lanes);
+                const u64 share = u64(number * lanes + n % lanes) * n_conn / (slices * lanes);
+                const i64 likely = i64(neurons[d]) * n_conn + share;  // the slices cover the row, ahead of its starts
                 prefetch(indices + likely), prefetch(weight + likely);
                 const u32 padding = padding_of(neurons[d]);
                 columns[d] = padding + starts[number * bins] + n % lanes;

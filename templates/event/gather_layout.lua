@@ -41,9 +41,10 @@ local KERNEL = cuda [[
         const u32 begin = next.begin, end = size ? min(u32(next.end), u32(n_conn)) : 0;
         const u16* const targets = sorted.targets(row_of(top));
         next = run_of(top + parts * height);
+        const u32 own = (begin / width + threadIdx.x % lanes) * width;
         Sum sum = 0;
         #pragma unroll 1
-        for (u32 column = (begin / width + threadIdx.x % lanes) * width; column < end; column += depth * lanes * width) {
+        for (u32 column = own; column < end; column += depth * lanes * width) {
             // All the loads go out before any is used.
             Vector<u32, width / 2> pairs[depth] = {};
             #pragma unroll

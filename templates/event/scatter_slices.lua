@@ -61,7 +61,6 @@ local FROM_LAYOUT = cuda [[
             constexpr u32 bins = Layout::bins / slices;
             const u32 row = list.neurons[n];
             const u16* const starts = sorted.starts(row) + number * bins;
-            prefetch(sorted.targets(row) + (8 * number + threadIdx.x % 8) * n_conn / (8 * slices));
             return Run{sorted.targets(row), starts[0], min(u32(starts[bins]), u32(n_conn)), ${drive}};
         });
     });

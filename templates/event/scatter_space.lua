@@ -37,7 +37,7 @@ local PARTS = {
     doc = "shares of the synapses; fewer if more would have to wait",
 }
 local CLUSTER = {
-    "cluster", { 1, 2, 4, 8 }, doc = "parts that add up their sums on chip, from sm_90",
+    "cluster", { 1, 2 }, doc = "parts that add up their sums on chip, from sm_90",
     when = function(c) return c.strategy == "slices" end,
 }
 local LANES = { "lanes", { 32, 1 }, when = function(c) return c.strategy == "rows" end, doc = "threads for a row" }

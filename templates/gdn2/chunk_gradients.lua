@@ -293,8 +293,7 @@ local KERNEL = cuda [[
         // The narrow gates.
         if (const int t = threadIdx.x; t < span) {
             if (!wide_erase) inputs.narrow_erase[t] = t < length ? beta_of<f32>(narrow_erase) : 0;
-            if (!wide_decay)
-                inputs.narrow_log_decay[t] = t < length ? gates.decay_gate(gates.biased(narrow_log_decay, 0)) : 0;
+            if (!wide_decay) inputs.narrow_log_decay[t] = t < length ? gates.activated(narrow_log_decay, 0) : 0;
         }
         sync_block();
 

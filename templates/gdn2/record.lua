@@ -125,8 +125,7 @@ local RECORD = cuda [[
                 auto only_if = [](bool wanted, f32 x) { return wanted ? x : 0; };
                 if (!wide_erase) erase[r] = only_if(real, beta_of<f32>(given.erase[r]));
                 if (!wide_write) write[r] = only_if(real, beta_of<f32>(given.write[r]));
-                if (!wide_decay)
-                    log_decay[r] = only_if(real && (r || !apart), gates.decay_gate(gates.biased(given.log_decay[r], 0)));
+                if (!wide_decay) log_decay[r] = only_if(real && (r || !apart), gates.activated(given.log_decay[r], 0));
             }
         }
     };

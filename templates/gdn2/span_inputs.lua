@@ -49,7 +49,8 @@ local INPUTS = cuda [[
         }
 
         __device__ __forceinline__ Raw read(int n, f32 scale) const {
-            auto own = [&](const f32* all) { return load<Vector<f32, 4>>(all + n * chunk_tokens + threadIdx.x % 4 * 4); };
+            const int first = n * chunk_tokens + threadIdx.x % 4 * 4;
+            auto own = [&](const f32* all) { return load<Vector<f32, 4>>(all + first); };
             Raw raw;
             #pragma unroll
             for (int i = 0; i < 4; i++) {

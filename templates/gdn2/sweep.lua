@@ -3,7 +3,6 @@
 --
 -- Producer warps (`feeders`) take the chunks in turn. They copy a chunk's Record into a stage, or prepare it there.
 -- A block takes a whole sequence, or under the strategy `split` one of its pieces: see pieces.lua.
-local block = require "lib.block"
 local chunk = require "gdn2.chunk"
 local cuda = require "lib.template"
 local expr = require "lib.expr"

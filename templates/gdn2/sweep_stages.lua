@@ -46,7 +46,7 @@ local SWEEP_STAGES = cuda [[
         __device__ __forceinline__ void read_writes(Block (&blocks)[tall]) const { ${writes}.read(blocks); }
     };
 
-    // Each lane of a producer warp arrives for its copies as soon as it has started them, and here for its plain stores.
+    // Each lane of a producer warp arrives for its copies once it has started them, and here for its plain stores.
     struct WarpArrival : CopyArrival<64> {
         static __device__ __forceinline__ void commit(Barrier& full) { full.arrive(); }
     };

@@ -137,8 +137,9 @@ local GATES = cuda [[
         __device__ __forceinline__ f32 biased(f32 x, int c) const {
             return has_dt_bias ? x + bias[wide_decay ? c : 0] : x;
         }
+        __device__ __forceinline__ f32 activated(f32 x, int c) const { return decay_gate(biased(x, c)); }
         __device__ __forceinline__ f32 log_decay(int t, int c) const {
-            return decay_gate(biased(log_decays[t][wide_decay ? c : 0], c));
+            return activated(log_decays[t][wide_decay ? c : 0], c);
         }
     };
 

@@ -77,6 +77,14 @@ class Functions(Case):
             scatter = partial(event.scatter, indices=indices, n_post=np.int64(POST), layout=layout)
             self.assert_matches(scatter, lambda x, w: x @ matrix(w, indices), spikes, weight)
 
+    def test_a_gather_and_a_scatters_gradient_read_the_layout_as_it_should_be(self):
+        indices = torch.randint(200, (PRE, 64), dtype=torch.int32)
+        tables = {"indices": indices, "layout": event.prepare(indices, 200)}
+        indices[3] = 5
+        gather, scatter = partial(event.gather, **tables), partial(event.scatter, n_post=200, **tables)
+        self.assert_matches(gather, lambda y, w: matrix(w, indices, 200) @ y, noise(200), noise(1))
+        self.assert_matches(scatter, lambda x, w: x @ matrix(w, indices, 200), spikes_of(PRE), noise(1))
+
     def test_a_layout_follows_edits_of_its_table(self):
         spikes, weight, layout = torch.ones(PRE), torch.ones(1), event.prepare(self.indices, POST)
         self.indices.fill_(2)

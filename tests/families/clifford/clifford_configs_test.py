@@ -76,6 +76,10 @@ class Configs(FamilyConfigs):
         connected = f"layer_backward p=1 q=1 B=37 F=12 Fo=20 dtype=bf16 fc=true maps=all with=output,scale,{LAYER}"
         self.check(f"{connected} blades=last axes=2 config=engine=fused,planes=1,on_chip=totals", SAMPLE - 1)
 
+    def test_a_fused_layer_of_halves_whose_rows_are_spread_over_the_banks(self):
+        problem = "layer p=2 B=37 F=12 dtype=bf16 with=weight,linear_bias"
+        self.check(f"{problem} config=engine=fused,tile_rows=16,warps=4", 1)
+
     def test_more_tiles_than_fused_blocks(self):
         problem = "linear_backward p=1 r=1 B=2200 F=3 maps=all with=grad_x,grad_weight,grad_bias"
         self.check(f"{problem} config=engine=fused,tile_rows=8,warps=16,on_chip=none", 1)

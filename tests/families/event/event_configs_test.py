@@ -60,6 +60,7 @@ class Configs(FamilyConfigs):
 
     def test_gathers(self):
         self.check("gather B=3 n_pre=137 n_conn=300 n_post=130001 dtype=f16", FEW)
+        self.check("gather B=2 n_pre=137 n_conn=700 n_post=130001 shared=true with=layout config=sorted=true", FEW)
 
     @unittest.skipUnless(DEVICE == "cuda", "the simulator runs this kernel in synapses_test.c, and on ragged rows")
     def test_weight_gradients(self):

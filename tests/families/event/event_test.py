@@ -161,6 +161,15 @@ class Graded(Table):
 
 
 class Derivatives(Table):
+    @of_kernels
+    def test_a_gather_through_a_layout_takes_only_its_own_targets(self):
+        """There are two slices. One row is empty, one has a single target, and the others never reach a NaN."""
+        indices, post, weight = table(70, 53, 70000), noise(70002), np.float32([0.6])
+        indices[7], indices[8], post[-1] = -1, 70000, np.nan
+        tensors = {"post": post, "weight": weight, "indices": indices, "layout": self.layout(indices, 70002)}
+        got = self.run_op("event.gather config=strategy=staged,sorted=true,lanes=4,block=256", **tensors)["pre"]
+        self.assert_close(got, np.where(indices >= 0, widen(post)[indices], 0).sum(1) * widen(weight))
+
     def test_gather_is_the_transpose(self):
         indices, x, y = table(90, 37, 70000), noise(90), noise(70000)
         for weight, strategy in (noise(90, 37), "staged"), (noise(1), "direct"):
@@ -232,6 +241,7 @@ class Refusals(Table):
         other = indices.copy()
         other[6, 0] = (other[6, 0] + 1) % 777
         self.refused("indices[6] is not the row that the layout has", layout=self.layout(other, 777))
+        self.refused("indices[6] is not", "event.gather", spikes=None, post=noise(777), layout=self.layout(other, 777))
 
     def test_shapes(self):
         self.refused("no tensor shows n_post", "event.scatter")

@@ -170,6 +170,11 @@ static void another_tables_layout_is_reported(void **state) {
         for (int n = 0; n < FEW * WIDE; n += WIDE) targets[n] = 8;
         assert_ok(kiln_copy(kiln, table->data, targets, kiln_tensor_bytes(table), NULL));
         assert_reported(kiln, problems[s], args, ARGS, message);
+        kiln_arg back[ARGS];
+        memcpy(back, args, sizeof back);
+        back[SPIKES] = (kiln_arg){"pre", upload(kiln, SHAPE(KILN_F32, FEW), NULL)};
+        assert_reported(kiln, "event.gather config=sorted=true,block=256", back, ARGS,
+                        "event.gather: layout was not made from these indices");
 
         uint32_t *header = download(kiln, layout);
         header[3] = TARGETS - 1; /* its n_post */

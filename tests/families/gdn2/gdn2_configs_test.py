@@ -27,6 +27,10 @@ class Configs(FamilyConfigs):
         problem = f"backward S=5 T=150 H=2 K=40 V=24 l2norm=true {KDA} {LEARNT},cu_seqlens"
         self.check(f"{problem} config=strategy=chunked,crew=4", 1)
 
+    def test_a_block_of_the_gradients_takes_several_spans_and_passes_over_empty_ones(self):
+        problem = f"backward S=60 T=300 H=9 K=40 V=8 l2norm=true {KDA} {LEARNT},cu_seqlens"
+        self.check(f"{problem} config=strategy=chunked,warps=1,fused=false,stages=2,span=64,crew=2", 1)
+
     @unittest.skipUnless(DEVICE == "cuda", "races need a real card's queues")
     def test_a_crowded_card_gives_every_ring_the_same_results(self):
         problem = "gdn2.backward B=8 T=2048 H=16 dtype=bf16 config=strategy=chunked,fused=false,span=64,crew=4"
