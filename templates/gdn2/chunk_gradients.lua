@@ -100,8 +100,10 @@ local FIND_NORMS = cuda [[
     #pragma unroll
     for (int first = 0; first < span; first += 8 * crew) {
         const int t = min(first + int(threadIdx.x / 4), span - 1);
-        const f32 of_query = inverse_norm<4, 8>(bands > 1 ? gates.queries[min(t, length - 1)] : inputs.queries[t]);
-        const f32 of_key = inverse_norm<4, 8>(bands > 1 ? gates.keys[min(t, length - 1)] : inputs.keys[t]);
+        auto of = [&](const Band<dtype>& band, const Rows<const dtype>& whole) {
+            return bands > 1 ? inverse_norm<4, 8>(whole[min(t, length - 1)]) : inverse_norm<4, 8, 16 * crew>(band[t]);
+        };
+        const f32 of_query = of(inputs.queries, gates.queries), of_key = of(inputs.keys, gates.keys);
         if (first + threadIdx.x / 4 < span && lane % 4 == 0) inputs.of_query[t] = of_query, inputs.of_key[t] = of_key;
     }
 ]]
@@ -381,6 +383,15 @@ function chunk_gradients.shared(p, span, crew)
     return span_inputs.bytes(p, span, crew) + of_span + 128 * crew + WORK_BYTES
 end
 
+---The blocks that a multiprocessor runs at once.
+---@param p Problem
+---@param c Config
+---@return integer
+function chunk_gradients.resident(p, c)
+    local shared = chunk_gradients.shared(p, c.span, c.crew)
+    return block.resident(p.target, { threads = 32 * c.crew, shared = shared, registers = REGISTERS[c.span] })
+end
+
 ---@param plan Plan
 ---@param p Problem
 ---@param c Config
@@ -388,7 +399,7 @@ function chunk_gradients.plan(plan, p, c)
     local shared, results = chunk_gradients.shared(p, c.span, c.crew), gradients.begin(plan, c)
     local activates = p.decay_gate ~= "none" and not gate_gradients.waits(p, c, "log_decay")
     local count = tokens.pieces(p, c.span) * p.H * expr.ceil_div(p.K, 16 * c.crew)
-    local resident = block.resident(p.target, { threads = 32 * c.crew, shared = shared, registers = REGISTERS[c.span] })
+    local resident = chunk_gradients.resident(p, c)
     span_inputs.include(plan, c)
     plan:include(GRADIENTS)
     plan:argument("work_count", count)

@@ -179,7 +179,7 @@ local function chunked_cycles(p, c, heads, length)
     end
     if directions == 1 then return cycles end
     local bytes = 20 * p.K + 6 * p.V + 8 * p.K * p.V / c.span
-    local slowness = 0.7 + 0.6 / c.crew + (c.crew > 4 and 0.1 or 0)
+    local slowness = fitted(0.3) + fitted(0.6) / c.crew + fitted(4) / (c.crew * chunk_gradients.resident(p, c))
     return cycles + memory_cycles(p, rows * (bytes * slowness + (gradients.wait(p, c) and 20 * p.K or 0)))
 end
 

@@ -12,8 +12,13 @@ local INPUTS = cuda [[
     // A span's rows of one tensor. They are 0 past the end of the sequence and of the row.
     template <class Element> struct Band {
         static constexpr u32 each = 16 / sizeof(Element), across = 16 * crew / each;
-        char rows[chunks][4][4][16 * across + 32];  // the lanes of a quad read rows that lie side by side
+        char rows[chunks][4][4][16 * across];
 
+        // The lanes of a quad read rows that lie side by side, and are swizzled to share no banks.
+        static __device__ __forceinline__ u32 byte_of(u32 quad, u32 c) {
+            return sizeof(Element) * c ^ (across < 8 ? quad / 2 : quad) * 32;
+        }
+        // A token's channels, in some order.
         __device__ __forceinline__ const Element* operator[](u32 t) const {
             return (const Element*)rows[t / 16][t % 4][t / 4 % 4];
         }
@@ -23,14 +28,14 @@ local INPUTS = cuda [[
             #pragma unroll
             for (u32 pass = 0; pass < sizeof(Element) / 2; pass++) {
                 const int t = pass * (32 * crew / across) + threadIdx.x / across;
-                copy_async<16>(rows[n][t % 4][t / 4] + sizeof(Element) * place, tensor[16 * n + t] + c,
+                copy_async<16>(rows[n][t % 4][t / 4] + byte_of(t / 4, place), tensor[16 * n + t] + c,
                                16 * n + t < length && (K % (16 * crew) == 0 || c < K));
             }
         }
         // The lane's two channels of its i-th token.
         __device__ __forceinline__ void read(int n, int i, f32 (&to)[2][4]) const {
             Packed<Element, 2> both;
-            both.read(rows[n][i][threadIdx.x % 4] + sizeof(Element) * (threadIdx.x / 4 * 2));
+            both.read(rows[n][i][threadIdx.x % 4] + byte_of(threadIdx.x % 4, threadIdx.x / 4 * 2));
             to[0][i] = both[0], to[1][i] = both[1];
         }
     };
@@ -108,7 +113,7 @@ local INPUTS = cuda [[
 function span_inputs.bytes(p, span, crew)
     local of_token = 16
     for _, tensor in ipairs(staging.tensors(p)) do
-        of_token = of_token + 16 * crew * dtype.size[p[tensor.dtype]] + 32
+        of_token = of_token + 16 * crew * dtype.size[p[tensor.dtype]]
     end
     return span * of_token
 end

@@ -103,12 +103,12 @@ local SEQUENCES = cuda [[
     __device__ __forceinline__ f32 inverse_norm(f32 squares) { return l2norm ? inverse_sqrt(squares + 1e-6f) : 1; }
 
     // `lanes` neighbours read the row together, in vectors. With no branch around them, the reads are all in flight.
-    template <int lanes, int vec> __device__ __forceinline__ f32 inverse_norm(const dtype* row) {
+    template <int lanes, int vec, int count = K> __device__ __forceinline__ f32 inverse_norm(const dtype* row) {
         f32 squares = 0;
         #pragma unroll
-        for (int first = 0; l2norm && first < K; first += lanes * vec) {
+        for (int first = 0; l2norm && first < count; first += lanes * vec) {
             const int c = first + threadIdx.x % lanes * vec;
-            const bool real = first + lanes * vec <= K || c < K;
+            const bool real = first + lanes * vec <= count || c < count;
             const auto x = load<Vector<dtype, vec>>(row + (real ? c : 0));
             #pragma unroll
             for (int i = 0; i < vec; i++) squares += real ? f32(x[i]) * f32(x[i]) : 0;
