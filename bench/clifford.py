@@ -218,8 +218,10 @@ def main() -> None:
     parser.add_argument("--keep-hidden", action="store_true", help="have a layer save linear(x) for its backward op")
     parser.add_argument("--narrow", action="store_true", help="also layers of 16 to 96 features, over mma and wgmma")
     parser.add_argument("--lgatr", action="store_true", help="also L-GATr's layers, which needs the lgatr package")
+    parser.add_argument("--seconds", type=float, default=0, help="after which a search starts no more compiles")
     options = parser.parse_args()
 
+    kiln.configure(tune_seconds=options.seconds)
     torch.backends.cuda.matmul.allow_tf32 = True
     start()
     ratios: dict[str, list[float]] = defaultdict(list)
