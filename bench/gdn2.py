@@ -16,7 +16,7 @@ from timing import Work, cold_medians
 WIDTH = 128
 
 # On an H100 80GB HBM3: microseconds forward and forward plus backward, and MiB of scratch.
-FLA = {"1x8192x16": (735, 3552, 832), "8x2048x16": (1173, 6276, 1664), "4x4096x32": (2303, 12430, 3328)}
+FLA = {"1x8192x16": (735, 3552, 832), "8x2048x16": (1173, 6276, 1664)}
 
 Tensors = dict[str, torch.Tensor]
 

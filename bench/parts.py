@@ -6,7 +6,7 @@ from pathlib import Path
 
 Command = list[str | Path]
 
-GDN2_CASES = "B=1 T=8192 H=16", "B=8 T=2048 H=16", "B=4 T=4096 H=32"
+GDN2_CASES = "B=1 T=8192 H=16", "B=8 T=2048 H=16"
 GDN2_OPS = "forward with=initial_state,final_state", "backward with=initial_state,grad_final_state,grad_initial_state"
 LAYERS = "layer:cl3:4096x512:f32", "layer:cl3:8192x1024:f32"
 

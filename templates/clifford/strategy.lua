@@ -107,7 +107,7 @@ return function(write, staged)
 
     ---A recipe's estimate is fitted to timings and a program's is not, so a search must try both: fused configs rank
     ---from beside the recipe's best, which is known by then since its engines come first. They rank just ahead of it
-    ---only where blades are last and their own estimate is lower, and far behind where that is beyond doubt.
+    ---where their own estimate is lower, and far behind where it is higher beyond doubt.
     function space.estimate(p, c)
         local seen = known(p)
         if not is_tiled(c) then
@@ -124,7 +124,7 @@ return function(write, staged)
             end)
         end
         local ratio = seen.least_fused / seen.least_staged
-        return cycles / ratio * (p.blades == "last" and ratio < 1 and 0.999 or math.max(ratio / DOUBT, 1.001))
+        return cycles / ratio * (ratio < 1 and 0.999 or math.max(ratio / DOUBT, 1.001))
     end
 
     return space, function(plan, p, c)

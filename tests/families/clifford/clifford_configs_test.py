@@ -98,9 +98,10 @@ class Configs(FamilyConfigs):
         problem = "fc_product p=2 B=12 F=17 Fo=35 dtype=bf16 blades=last axes=3 kind=join with=scale"
         self.check(f"{problem} config=engine=mma", SAMPLE - 1)
 
-    def test_fused_is_no_default_where_blades_are_first(self):
-        for blades, engine in ("first", "mma"), ("last", "fused"):
-            report = self.report("emit", "clifford.linear", "B=20000", "F=32", f"blades={blades}", "--arch", "sm_90a")
+    def test_fused_is_the_default_where_it_has_won(self):
+        for shape, engine in ("F=32", "fused"), ("F=32 blades=last", "fused"), ("F=96", "wgmma"):
+            problem = f"clifford.layer_backward B=50000 {shape} tf32=true with=weight,linear_bias,{LAYER}"
+            report = self.report("emit", *problem.split(), "--arch", "sm_90a")
             self.assertIn(f"engine={engine}", report["config"])
 
     def test_a_default_has_tiles_enough_to_fill_the_card(self):
