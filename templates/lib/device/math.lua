@@ -76,8 +76,8 @@ return {
     {
         names = "precise_normal_cdf",
         both = cuda [[
-            // The lower tail is the density times a polynomial in t. The error is below 7e-7 of the value within 3
-            // deviations, and 8e-6 as far as f32 goes. That takes a third of the instructions of erfcf.
+            // The lower tail is the density times a polynomial in t. The error is about 1e-6 of the value within 3
+            // deviations, and 1e-5 as far as f32 goes. It takes far fewer instructions than erfcf.
             __device__ __forceinline__ f32 precise_normal_cdf(f32 x) {
                 constexpr f32 terms[] = {-0.152982926f, 0.185707102f, -0.0379670192f, 0.12101586f,
                                          0.103422903f,  0.12246643f,  0.121639763f};
