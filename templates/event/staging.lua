@@ -32,11 +32,14 @@ function staging.knobs(more)
 end
 
 ---How many slices there are, and their targets. With a layout each is of whole bins, and 16 bits tell its places.
+---@return integer
+---@return integer
 local function slicing(p, c)
     local room = p.target.shared_per_block // p.tensors.post.size
     if rawget(c, "sorted") then
         local bins = layout.bins(p)
-        local slices = expr.ceil_pow2(ceil_div(bins.count, math.max(math.min(room, 1 << 16) // bins.width, 1)))
+        local most_bins = math.max(math.min(room, 1 << 16) // bins.width, 1)
+        local slices = expr.ceil_pow2(ceil_div(bins.count, most_bins)) --[[@as integer]]
         return slices, bins.count // slices * bins.width
     end
     local slices = c.strategy == "staged" and ceil_div(p.n_post, room) or 1
