@@ -23,7 +23,7 @@ local settings = require "lib.core.settings"
 
 local space = {}
 
-local function applies(knob, config, p) return not knob.when or knob.when(config, p) end
+local function applies(knob, config, p) return (not knob.when or knob.when(config, p)) and true or false end
 
 local function spell(knobs, config)
     local parts = {}
