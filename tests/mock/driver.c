@@ -224,9 +224,7 @@ static CUresult LaunchKernelEx(const CUlaunchConfig *config, CUfunction function
     if (module->hangs) pause();
     if (module->good_launches-- <= 0) spoiled = true;
     spoils_copy = module->microseconds == mock.wrong;
-    int noise = mock.noise;
-    double added = noise ? (double)(random() % noise) : 0;
-    perform(config->hStream, (struct CUgraph_st){module->microseconds + added, 1});
+    perform(config->hStream, (struct CUgraph_st){module->microseconds, 1});
     return CUDA_SUCCESS;
 }
 
@@ -340,7 +338,9 @@ static CUresult EventRecord(CUevent event, CUstream stream) { GIVE(event->at = n
 static CUresult EventSynchronize(CUevent event) { return unsafe_call(NULL); }
 
 static CUresult EventElapsedTime(float *milliseconds, CUevent start, CUevent stop) {
-    GIVE(*milliseconds = (float)((stop->at - start->at) / 1e3));
+    static atomic_int turn;
+    int stretch = mock.disturbed ? 1 + turn++ % 3 : 1;
+    GIVE(*milliseconds = (float)(stretch * (stop->at - start->at) / 1e3));
 }
 
 CUresult cuDriverGetVersion(int *driverVersion) {

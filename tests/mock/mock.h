@@ -18,11 +18,11 @@
 #include <stdatomic.h>
 
 struct mock {
-    int (*failure)(void); /* if set, it is asked at each call for a CUresult to fail with */
-    atomic_int noise;     /* up to so many microseconds are added to each launch, at random */
-    atomic_int wrong;     /* a kernel of so many microseconds spoils a copy that follows it */
-    atomic_long live;     /* resources that have yet to be released */
-    atomic_long drains;   /* waits for a whole context */
+    int (*failure)(void);  /* if set, it is asked at each call for a CUresult to fail with */
+    atomic_bool disturbed; /* timings come out once, twice and thrice as long, in turn */
+    atomic_int wrong;      /* a kernel of so many microseconds spoils a copy that follows it */
+    atomic_long live;      /* resources that have yet to be released */
+    atomic_long drains;    /* waits for a whole context */
     atomic_long inits, launches; /* a captured launch counts at each replay */
 };
 

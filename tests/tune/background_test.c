@@ -279,11 +279,12 @@ static void a_call_does_not_wait_its_turn_behind_what_is_foreseen(void **state) 
 static void a_disturbed_slice_still_condemns(void **state) {
     kiln_context *kiln = open_with((kiln_options){.tune_seconds = 1e-3});
     kiln_status status = KILN_OK;
-    mock->noise = 1000;
+    mock->disturbed = true;
     mock->wrong = DEFAULT_MICROSECONDS;
     for (double end = kiln_now() + PATIENCE_SECONDS; !warnings && kiln_now() < end; usleep(1000))
         status = run(kiln, 1000, NULL);
-    mock->noise = mock->wrong = 0;
+    mock->disturbed = false;
+    mock->wrong = 0;
     assert_fails(status, KILN_ERROR_MISMATCH, "has served unchecked, and is wrong");
 }
 
@@ -381,11 +382,11 @@ static void captures_stay_valid(void **state) {
 
 static void disturbed_timings_crown_nothing(void **state) {
     kiln_context *kiln = open_plainly();
-    mock->noise = 1000;
+    mock->disturbed = true;
     RUN_UNTIL(kiln, stats_of(kiln).timed > 0);
     assert_string_equal(state_of(kiln, 0).config, DEFAULT);
     assert_int_equal(query("kiln.db", "SELECT count(*) FROM winners"), 0);
-    mock->noise = 0;
+    mock->disturbed = false;
     assert_ok(kiln_wait(kiln, NULL, NULL, NULL));
     assert_string_equal(state_of(kiln, 0).config, BEST);
 }
