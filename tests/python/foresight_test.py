@@ -1,6 +1,7 @@
 """The first convolution to run foretells the keys of all the others."""
 
 import copy
+import itertools
 import re
 from unittest import mock
 
@@ -18,6 +19,18 @@ pytestmark = pytest.mark.devices("cpu", "cuda")
 
 def family(plan):
     return re.sub(r" [NM]=\d+", "", plan.key)
+
+
+class Residual(torch.nn.Module):
+    def __init__(self, width, bias):
+        super().__init__()
+        self.layer, self.norm = (
+            conv.SubmanifoldConv3d(width, width, bias=bias),
+            conv.BatchNorm(width, activation="relu"),
+        )
+
+    def forward(self, x):
+        return self.norm(self.layer(x), x)
 
 
 class Foresight(Case):
@@ -67,6 +80,34 @@ class Foresight(Case):
             foreseen, needed = self.step(net, coords, padded)
             self.assertEqual(needed - foreseen, set())
         self.assertEqual(self.step(net, coords, True)[0], set())
+
+    def fold(self, padded, bias):
+        """By family, the launch at which each product is first foreseen, and that at which it is first needed."""
+        layers, foreseen, needed = [], {}, {}
+        for width in 16, 32, 64:
+            layers += conv.SubmanifoldConv3d(width // 2, width, bias=bias), conv.BatchNorm(width)
+            layers += Residual(width, bias), conv.SubmanifoldConv3d(width, width, 1)
+
+        def foresee(context, place, problem):
+            if problem.startswith("conv.forward"):
+                foreseen.setdefault(family(kiln.Plan(problem)), len(calls))
+
+        _foresight.layers.clear()
+        with mock.patch.object(_native, "foresee", foresee), spying() as calls:
+            x = conv.SparseTensor(torch.randn(40, 8), conv.Voxels(scene(40), padded=padded))
+            conv.fold(copy.deepcopy(torch.nn.Sequential(*layers)))(x)
+        for launch, (problem, tensors) in enumerate(calls):
+            if problem.startswith("conv.forward"):
+                needed.setdefault(family(kiln.Plan(problem, **tensors)), launch)
+        return foreseen, needed
+
+    def test_a_folded_model_waits_once_for_each_epilogue(self):
+        for padded, bias in itertools.product((False, True), repeat=2):
+            with self.subTest(padded=padded, bias=bias):
+                foreseen, needed = self.fold(padded, bias)
+                late = [key for key, launch in needed.items() if foreseen[key] == launch]
+                self.assertEqual((len(needed), len(late)), (9, 3))
+                self.assertLessEqual(len(foreseen), 2 * len(needed))
 
     def test_it_computes_nothing_of_other_layers(self):
         net, lazy, bias = self.net(), conv.SubmanifoldConv3d(4, 4), mock.Mock(side_effect=torch.clone)

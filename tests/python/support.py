@@ -107,12 +107,13 @@ def spying(on_error=None):
     calls, apply = [], _native.apply
 
     def spy(contexts, forms, names, values, dispatched):
-        arguments = {name: value for name, value in zip(names, values, strict=True) if isinstance(value, torch.Tensor)}
+        arguments = dict(zip(names, values, strict=True))
+        reals = {name: value for name, value in arguments.items() if isinstance(value, float)}
 
         def noting(form):
             def allocate(*given):
                 signature, _, outputs = result = made[:] = form.allocate(*given)
-                inputs = {name: arguments[name].contiguous() for name in signature.inputs}
+                inputs = {name: arguments[name].contiguous() for name in signature.inputs} | reals
                 calls.append((signature.problem, inputs | dict(zip(signature.output_names, outputs, strict=True))))
                 return result
 

@@ -3,7 +3,7 @@
 That happens once for each `Occasion`, so a model that is validated before it trains does not compile one at a time.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -16,14 +16,15 @@ from kiln import _native
 from kiln._caches import is_tracing
 from kiln._contexts import HOST, contexts
 from kiln._forms import ambient
-from kiln._outlines import with_texts
+from kiln._outlines import setting, with_texts
 from kiln._pytorch import is_traced
 from kiln._torch_op import autocast_dtype
+from kiln.conv._epilogues import is_folding
 from kiln.conv._geometry import Geometry, lifted
-from kiln.conv._products import is_master, wants_schedule
+from kiln.conv._products import is_master, is_tiled, wants_schedule
 from kiln.conv._voxels import Voxels
 
-Occasion = tuple[bool, bool]  # whether gradients are recorded, and whether the voxels are padded
+Occasion = tuple[bool, bool, bool]  # whether gradients are recorded, the voxels are padded, and the model is folded
 
 
 class Level(NamedTuple):
@@ -85,6 +86,8 @@ def convolution(
         maps += [f"conv.transpose_map N={level.rows} V={taps} {present(repeats=level.repeats)}"] * (not same)
         forward = {"schedule": schedule, "repeats": reads, "out_coords": level.padded and bias}
         backward = {"schedule": schedule, "repeats": writes, "transposed": not same}
+    if is_folding() and is_tiled(weight, groups):  # the product's epilogue is yet unknown
+        return Problems(maps, [])
     gradients = [
         f"conv.backward_input {shape} {present(**backward)}",
         f"conv.backward_weight {shape} {present(grad_bias=bias, **forward)}",
@@ -110,7 +113,7 @@ class Foreseen(nn.Module):
     def _meet(self, voxels: Voxels) -> None:
         if torch.compiler.is_dynamo_compiling():
             return
-        occasion = torch.is_grad_enabled(), voxels.padded
+        occasion = torch.is_grad_enabled(), voxels.padded, is_folding()
         if occasion not in self._foreseen and not is_tracing() and not is_traced(voxels.coords):
             foresee(voxels, occasion)
             self._foreseen.add(occasion)
@@ -143,11 +146,65 @@ def problems(device: torch.device, first: Level, occasion: Occasion) -> list[str
 
 
 def foresee(voxels: Voxels, occasion: Occasion) -> None:
-    """A problem that is refused is left for its own call to explain."""
     _, coords, repeats, padding = voxels._rows()
     rows, columns = coords.shape
     first = Level(rows, columns, repeats is not None, padding is not None, bool(voxels.capacities))
-    place = coords.device.index if coords.is_cuda else HOST, True
-    for problem in problems(coords.device, first, occasion):
+    announce(coords.device, problems(coords.device, first, occasion))
+
+
+def announce(device: torch.device, problems: Iterable[str]) -> None:
+    """A problem that is refused is left for its own call to explain."""
+    place = device.index if device.type == "cuda" else HOST, True
+    for problem in problems:
         op, _, settings = problem.partition(" ")
         _native.foresee(contexts[place], place, f"{ambient(op, {})} {settings}")
+
+
+# ---- Folded models ----
+
+
+def operand_type(operand: Tensor | float, columns: int) -> str:
+    """Of an epilogue's scalar, its column of coordinates, or its vector or matrix in a layer of so many columns."""
+    if not isinstance(operand, Tensor):
+        return "real"
+    shape = "M," * (operand.dim() - 1) + str(columns if operand.is_floating_point() else 1)
+    return f"{dtype_text(operand.dtype)}[{shape}]"
+
+
+def with_weight(problem: str, arguments: dict[str, Any], weight: Tensor, groups: int) -> str:
+    """A folded product's problem, had it another weight of [Co,V,Ci]."""
+    (columns, taps, depth), features = weight.shape, arguments["input"]
+    tensors = {name: arguments.get(name) is not None for name in ("bias", "repeats", "out_coords")}
+    schedule = "neighbor" in arguments and wants_schedule(weight, groups, False)
+    problem += f" M={len(features)} Co={columns} V={taps} Ci={depth * groups} groups={groups}"
+    problem += f" dtype={dtype_text(features.dtype)} {present(schedule=schedule, **tensors)}"
+    if "epilogue" not in arguments:
+        return problem
+    operands = (f"{name}:{operand_type(x, columns)}" for name, x in arguments.items() if name[-1].isdigit())
+    return f"{problem}{setting('epilogue', arguments['epilogue'])} inputs={','.join(operands)}"
+
+
+class EpilogueForesight:
+    """An epilogue is known only as its layer runs. The model's layers of as many taps are then taken to have it too."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.model = model
+        self.seen: set[tuple[object, ...]] = set()
+
+    def meet(self, problem: str, arguments: dict[str, Any]) -> None:
+        own = arguments["weight"]
+        absent = arguments.get("bias") is None, arguments["repeats"] is None
+        kind = problem, arguments.get("epilogue"), own.shape[1], own.dtype, own.device, absent
+        if kind not in self.seen:
+            self.seen.add(kind)
+            alike = (with_weight(problem, arguments, *each) for each in self.weights(own.shape[1]))
+            announce(own.device, dict.fromkeys(alike))
+
+    def weights(self, taps: int) -> Iterator[tuple[Tensor, int]]:
+        """Each with its layer's groups."""
+        for layer in self.model.modules():
+            weight, groups = layer._parameters.get("weight"), getattr(layer, "groups", 0)
+            if isinstance(layer, Foreseen) and groups and weight is not None and not is_lazy(weight):
+                weight = weight.flatten(1, -2)
+                if weight.shape[1] == taps and is_tiled(weight, groups):
+                    yield weight, groups

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from kiln._errors import InputError
 from kiln._pytorch import member, past_default_device
 from kiln._torch_op import TorchOp
-from kiln.conv import _folding
+from kiln.conv import _epilogues
 from kiln.conv._foresight import Foreseen, Level, Problems, dtype_of_features, dtype_text, present
 from kiln.conv._tensor import SparseTensor, check_tensor
 
@@ -35,8 +35,10 @@ class BatchNorm(Foreseen, nn.BatchNorm1d):
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        if activation is not None and activation not in _folding.ACTIVATIONS:
-            raise InputError(f"activation is {activation!r}; expected None or one of {', '.join(_folding.ACTIVATIONS)}")
+        if activation is not None and activation not in _epilogues.ACTIVATIONS:
+            raise InputError(
+                f"activation is {activation!r}; expected None or one of {', '.join(_epilogues.ACTIVATIONS)}"
+            )
         super().__init__(num_features, eps, momentum, affine, track_running_stats, device, dtype)
         self.activation, self.negative_slope = activation, negative_slope
         self._announce()
@@ -53,10 +55,10 @@ class BatchNorm(Foreseen, nn.BatchNorm1d):
         mean, variance = member(self, "running_mean"), member(self, "running_var")
         frozen, tracks = mean is not None and not self.training, mean is not None and self.track_running_stats
         weight, bias, features = member(self, "weight"), member(self, "bias"), x.features
-        if _folding.is_folding():
+        if _epilogues.is_folding():
             if frozen and (folded := self._folded(features, skip, padding)) is not None:
                 return x.with_features(folded)
-            features, skip = _folding.settled(features), _folding.settled(skip)
+            features, skip = _epilogues.settled(features), _epilogues.settled(skip)
         given = (mean, variance, None) if frozen else (None, None, tracks or None)
         scalars = self.activation, float(self.eps), float(self.negative_slope)
         output, *statistics = _norm.apply(NAMES, (features, weight, bias, skip, padding, *scalars, *given))
@@ -68,15 +70,17 @@ class BatchNorm(Foreseen, nn.BatchNorm1d):
         return x.with_features(output)
 
     def _folded(self, features: Tensor, skip: Tensor | None, padding: Tensor | None) -> Tensor | None:
-        y = _folding.normalized(features, self.running_mean, self.running_var, self.weight, self.bias, eps=self.eps)
+        y = _epilogues.normalized(features, self.running_mean, self.running_var, self.weight, self.bias, eps=self.eps)
         if y is not None and skip is not None:
-            y = _folding.added(y, skip, in_place=True)
+            y = _epilogues.added(y, skip, in_place=True)
         if y is not None and self.activation is not None:
-            y = _folding.activated(y, self.activation, True, self.negative_slope)
-        return y if y is None or padding is None else _folding.masked(y, padding)
+            y = _epilogues.activated(y, self.activation, True, self.negative_slope)
+        return y if y is None or padding is None else _epilogues.masked(y, padding)
 
     def _problems(self, weight: Tensor, bias: bool, level: Level) -> Problems:
         """Only a layer with an activation is taken to have a skip, perhaps."""
+        if _epilogues.is_folding():
+            return Problems([], [])
         channels = f"C={self.num_features} channel_dtype={dtype_text(weight.dtype)}"
         settings = f"N={level.rows} {channels} dtype={dtype_of_features(weight)} activation={self.activation or 'none'}"
         frozen, found = self.running_mean is not None and not self.training, Problems([], [])

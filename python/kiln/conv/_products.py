@@ -6,7 +6,7 @@ from torch import Tensor
 from kiln._errors import as_int, expect
 from kiln._pytorch import past_default_device
 from kiln._torch_op import TorchOp, autocast_dtype
-from kiln.conv._folding import defer, is_folding
+from kiln.conv._epilogues import defer, is_folding
 from kiln.conv._maps import Map, Passage, Route, check_rows, needs_gradient, passage_of
 from kiln.conv._voxels import Voxels
 
