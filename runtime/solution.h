@@ -23,9 +23,9 @@ struct solution {
     double bytes;        /* of that call's tensors */
     const char *awaited; /* a stored winner that has yet to be compiled */
     kiln_origin awaited_origin;
-    const char *outdated; /* the user's stored winner, if that is no longer legal */
+    const char *outdated; /* the fingerprint of the user's winner, if that is stale or illegal */
     bool missed;          /* no database knows the key */
-    bool searches;        /* so, or its search was cut short */
+    bool searches;        /* so, or its winner is stale, or its search was cut short */
 
     struct solution *next; /* of a key's first, the device's next; of a successor, the one before */
     _Atomic(struct solution *) successor; /* of a key's first: the best so far */

@@ -1,6 +1,7 @@
 #include "runtime/solver.h"
 
 #include "base/system.h"
+#include "generator/compiler.h"
 #include "runtime/foresight.h"
 #include "runtime/launch/loader.h"
 #include "runtime/launch/record.h"
@@ -19,6 +20,7 @@ struct lookup {
     struct shape_key shape;
     struct solution draft;
     const struct solution *stand_in; /* of another bucket: it serves where a compile is due */
+    const char *source;              /* of the config last tried, unless a record served */
     struct arena scratch;
 };
 
@@ -98,11 +100,13 @@ static kiln_status adopt_stand_in(struct lookup *lookup) {
 static kiln_status load_program(struct lookup *lookup, enum program_kind kind, const char *config) {
     const struct device_scope *scope = lookup->scope;
     struct solution *draft = &lookup->draft;
+    lookup->source = NULL;
     if (kind == PROGRAM_PLAN &&
         kiln_record_load(scope, lookup->binding, config, &draft->arena, &draft->program))
         return KILN_OK;
     KILN_TRY(kiln_generate_program(scope->context->generator, lookup->binding, kind, config,
                                    &scope->device->target, &draft->arena, &draft->program));
+    lookup->source = draft->program.source;
     return kiln_load(scope, &draft->program, /*may_compile=*/!lookup->stand_in);
 }
 
@@ -141,20 +145,32 @@ static kiln_status adopt_first_ranked(struct lookup *lookup, kiln_origin origin)
     return adopt(lookup, ranked.items[0], origin);
 }
 
+/* The user's winner, just tried, may be no longer legal. One that is stale, or whose search was cut
+ * short, does serve, but the background mode searches its key again. */
+static void judge(struct lookup *lookup, const struct winner *winner) {
+    struct solution *draft = &lookup->draft;
+    bool serves = draft->config;
+    if (!serves ||
+        (lookup->source && strcmp(kiln_fingerprint(lookup->source).hex, winner->fingerprint) != 0))
+        draft->outdated = kiln_arena_text(&draft->arena, winner->fingerprint);
+    draft->searches |= serves && (draft->outdated || winner->effort == EFFORT_BRIEF) &&
+                       lookup->scope->context->options.mode == KILN_MODE_BACKGROUND &&
+                       !lookup->binding->empty;
+}
+
 /* Where there is no compiler, a winner without its binary gives way to a later file's. */
 static kiln_status adopt_stored(struct lookup *lookup, const struct shape_key *shape) {
     struct store *store = lookup->scope->context->store;
     char lack[KILN_MESSAGE_SIZE] = "";
     for (int i = 0; i < kiln_store_count(store) && !lookup->draft.config; i++) {
-        const char *config = kiln_store_winner(store, i, shape, &lookup->scratch);
+        struct winner winner = kiln_store_winner(store, i, shape, &lookup->scratch);
         kiln_status status = adopt_if_legal(
-            lookup, config, i == STORE_USER ? KILN_ORIGIN_DATABASE : KILN_ORIGIN_SHIPPED);
+            lookup, winner.config, i == STORE_USER ? KILN_ORIGIN_DATABASE : KILN_ORIGIN_SHIPPED);
         if (status == KILN_ERROR_UNAVAILABLE)
             snprintf(lack, sizeof lack, "%s", kiln_last_error());
         else
             KILN_TRY(status);
-        if (i == STORE_USER && config && !lookup->draft.config)
-            lookup->draft.outdated = kiln_arena_text(&lookup->draft.arena, config);
+        if (i == STORE_USER && winner.config) judge(lookup, &winner);
     }
     if (lookup->draft.config || !*lack) return KILN_OK;
     return KILN_FAIL(KILN_ERROR_UNAVAILABLE,
@@ -193,7 +209,7 @@ static kiln_status adopt_tuned(struct lookup *lookup, const struct frame *given)
     KILN_TRY(status);
     /* The first winner stored stands, so that processes which share the file agree. */
     const char *stored =
-        kiln_store_winner(context->store, STORE_USER, &lookup->shape, &lookup->scratch);
+        kiln_store_winner(context->store, STORE_USER, &lookup->shape, &lookup->scratch).config;
     if (stored && strcmp(stored, tuning.winner.config) != 0)
         KILN_TRY(adopt_if_legal(lookup, stored, KILN_ORIGIN_DATABASE));
     return lookup->draft.config ? KILN_OK : adopt(lookup, tuning.winner.config, KILN_ORIGIN_TUNED);
@@ -252,17 +268,6 @@ static kiln_status handle_miss(struct lookup *lookup, kiln_mode mode, bool captu
     return adopt_nearest(lookup);
 }
 
-/* A winner from a search that was cut short serves, but the background mode goes on with it. */
-static bool was_cut_short(struct lookup *lookup) {
-    struct winner winner;
-    const struct solution *draft = &lookup->draft;
-    kiln_origin origin = draft->awaited ? draft->awaited_origin : draft->origin;
-    return origin == KILN_ORIGIN_DATABASE && !lookup->binding->empty &&
-           kiln_store_search(lookup->scope->context->store, &lookup->shape, &lookup->scratch,
-                             &winner, NULL) &&
-           winner.effort == EFFORT_BRIEF;
-}
-
 static kiln_status pursue(struct lookup *lookup, const struct frame *given,
                           const struct solution **solution) {
     const struct device_scope *scope = lookup->scope;
@@ -289,7 +294,6 @@ static kiln_status pursue(struct lookup *lookup, const struct frame *given,
 
     if (!lookup->draft.config && mode == KILN_MODE_TUNE && may_time)
         return tune_once(lookup, given, solution);
-    lookup->draft.searches = mode == KILN_MODE_BACKGROUND && was_cut_short(lookup);
     kiln_status status = lookup->draft.config ? KILN_OK : handle_miss(lookup, mode, capturing);
     if (status == KILN_ERROR_COMPILE && mode == KILN_MODE_BACKGROUND && may_time) {
         lookup->draft.missed = lookup->draft.searches = false; /* another config may compile */

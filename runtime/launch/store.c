@@ -114,18 +114,21 @@ struct shape_key kiln_shape_key(const struct device *device, const struct bindin
                               binding->op,  binding->family, binding->scale};
 }
 
-const char *kiln_store_winner(struct store *store, int which, const struct shape_key *shape,
-                              struct arena *arena) {
+struct winner kiln_store_winner(struct store *store, int which, const struct shape_key *shape,
+                                struct arena *arena) {
     struct file *file = readable(store, which);
     struct winner winner;
-    return READ(file, kiln_tunedb_winner(file->db, shape, arena, &winner)) ? winner.config : NULL;
+    return READ(file, kiln_tunedb_winner(file->db, shape, arena, &winner)) ? winner
+                                                                           : (struct winner){0};
 }
 
-bool kiln_store_search(struct store *store, const struct shape_key *shape, struct arena *arena,
-                       struct winner *winner, struct trials *trials) {
+struct trials kiln_store_trials(struct store *store, const struct shape_key *shape,
+                                struct arena *arena) {
     struct file *file = readable(store, STORE_USER);
-    return READ(file, kiln_tunedb_winner(file->db, shape, arena, winner)) && winner->config &&
-           (!trials || READ(file, kiln_tunedb_trials(file->db, shape, false, arena, trials)));
+    struct trials trials;
+    return READ(file, kiln_tunedb_trials(file->db, shape, false, arena, &trials))
+               ? trials
+               : (struct trials){0};
 }
 
 /* The simulator's timings say nothing about a GPU. */

@@ -23,13 +23,13 @@ const char *kiln_store_unreadable(struct store *store);
 
 struct shape_key kiln_shape_key(const struct device *device, const struct binding *binding);
 
-/* A stored config, or NULL. */
-const char *kiln_store_winner(struct store *store, int which, const struct shape_key *shape,
-                              struct arena *arena);
+/* It has no config if there is none. */
+struct winner kiln_store_winner(struct store *store, int which, const struct shape_key *shape,
+                                struct arena *arena);
 
-/* The winner in the user's database, if there is one, and unless `trials` is NULL its search. */
-bool kiln_store_search(struct store *store, const struct shape_key *shape, struct arena *arena,
-                       struct winner *winner, struct trials *trials);
+/* The trials of the search that found the user's winner. */
+struct trials kiln_store_trials(struct store *store, const struct shape_key *shape,
+                                struct arena *arena);
 
 /* Winners of the same family, with the finalists that each beat: the likeliest to suit first. */
 struct relative {

@@ -84,15 +84,19 @@ static bool may_step(const struct device_scope *scope, struct job *job, bool hur
     return (own || hurried) && take_lease(scope, job, LEASE_SEARCH);
 }
 
-/* Whoever stored a whole search's winner meanwhile has done this job. */
+/* Whoever stored a whole search's winner meanwhile has done this job. Of a search that was cut
+ * short, it fetches the `verdicts` if they are wanted. */
 static bool is_done_elsewhere(const struct device_scope *scope, struct job *job,
                               struct trials *verdicts) {
     struct shape_key shape = kiln_shape_key(scope->device, &job->binding);
-    struct winner stored;
-    if (!kiln_store_search(scope->context->store, &shape, &job->arena, &stored, verdicts) ||
-        stored.effort == EFFORT_BRIEF ||
-        (job->outdated && strcmp(stored.config, job->outdated) == 0))
+    struct store *store = scope->context->store;
+    struct winner stored = kiln_store_winner(store, STORE_USER, &shape, &job->arena);
+    if (!stored.config || (job->outdated && strcmp(stored.fingerprint, job->outdated) == 0))
         return false;
+    if (stored.effort == EFFORT_BRIEF) {
+        if (verdicts) *verdicts = kiln_store_trials(store, &shape, &job->arena);
+        return false;
+    }
     job->best = stored;
     job->origin = KILN_ORIGIN_DATABASE;
     return job->done = true;

@@ -17,7 +17,7 @@ struct job {
     const char *awaited;  /* a stored winner to compile first, or NULL */
     kiln_origin origin;   /* of that, and later of `best` */
     bool searches;        /* after that */
-    const char *outdated; /* a stored winner that is no longer legal, or NULL */
+    const char *outdated; /* the fingerprint of a stored winner that is stale or illegal, or NULL */
 
     bool begun, open, done; /* it is being ranked; its first candidates are ordered */
     bool paused;            /* it is done, but only with its first pass */

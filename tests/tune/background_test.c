@@ -141,6 +141,25 @@ static void an_illegal_winner_is_replaced(void **state) {
     assert_int_equal(warnings, 0);
 }
 
+/* The old timings say that the default is the best. */
+static void a_stale_winner_serves_until_it_is_replaced(void **state) {
+    make_plan(open_plainly(), PROBLEM, NULL, 0);
+    query("kiln.db", "UPDATE winners SET config = 'a=1,b=1,c=1,d=1', fingerprint = 'old'");
+    query("kiln.db", "UPDATE trials SET microseconds = 1000 / microseconds");
+    kiln_context *frozen = open_context((kiln_options){.mode = KILN_MODE_FROZEN});
+    assert_string_equal(kiln_plan_config(make_plan(frozen, PROBLEM, NULL, 0)), DEFAULT);
+
+    kiln_context *kiln = open_plainly();
+    assert_ok(run(kiln, 1000, NULL));
+    assert_string_equal(state_of(kiln, 0).config, DEFAULT);
+    assert_ok(kiln_wait(kiln, NULL, NULL, NULL));
+    assert_string_equal(state_of(kiln, 0).config, BEST);
+
+    kiln = open_plainly();
+    assert_string_equal(kiln_plan_config(make_plan(kiln, PROBLEM, NULL, 0)), BEST);
+    assert_int_equal(stats_of(kiln).timed, 0);
+}
+
 static void an_empty_call_lends_no_inputs(void **state) {
     kiln_context *kiln = open_plainly();
     assert_ok(run(kiln, 1, NULL));
@@ -482,6 +501,7 @@ int main(void) {
         TEST(it_is_the_default),
         TEST(so_does_a_deterministic_problem_but_only_once_it_has_served),
         TEST(an_illegal_winner_is_replaced),
+        TEST(a_stale_winner_serves_until_it_is_replaced),
         TEST(an_empty_call_lends_no_inputs),
         TEST(a_new_winner_serves_the_buckets_beside_it),
         TEST(every_key_has_a_first_pass_before_any_has_the_rest),
