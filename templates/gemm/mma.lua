@@ -134,13 +134,14 @@ return {
         })
         local output = product.matrix
         local rows, paired = matrix.spell(output, "rows"), product.hook and product.hook.pairs
+        local team = { threads = s.threads, rows = c.tile_m }
         local holes = {
             c = c, s = s, notes = product.notes, epilogue = epilogue.code,
             scheduler = scheduler.declare(plan, s, rows, p.N, epilogue.splits), rows = rows,
             a_row = matrix.row(product.a, "work.plane", "i64(work.row)"),
             a_pitch = matrix.spell(product.a, "row_stride"),
             b_row = matrix.row(product.b, "work.plane", paired and "(row / 2 + row % 2 * (N / 2))" or "row"),
-            landed = rewrites and LANDED { prologue = prologue(plan, { threads = s.threads, rows = c.tile_m }) } or {},
+            landed = rewrites and LANDED { prologue = prologue(plan, output, team) } or {},
             hooks = rewrites and "fill, landed" or "fill",
         }
         holes.b_side = B_SIDE[p.b_layout](holes)

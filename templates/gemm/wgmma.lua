@@ -101,6 +101,15 @@ local function cycles(p, c, s, k_tiles, blocks, tiles)
     return multiplying + blocks * (finishing - hidden), packing + 500 * (s.cluster - 1) ^ 1.5
 end
 
+---Each warpgroup has a named barrier of its own.
+local function sync_warpgroup(warpgroups)
+    local choices = ""
+    for group = 1, warpgroups - 1 do
+        choices = choices .. ("warp < %d ? sync_threads<%d, 128>() : "):format(4 * group, group)
+    end
+    return choices .. ("sync_threads<%d, 128>();"):format(warpgroups)
+end
+
 local function add(plan, c, s, product)
     local a, b, rewrites = product.a, product.b, rawget(c, "rewrite") == "tile"
     local packs = a.align < 16 or b.align < 16
@@ -112,9 +121,11 @@ local function add(plan, c, s, product)
         output = product.matrix, hook = product.hook, vector = s.hook_vector, widens = s.widens, ahead = s.ahead,
         buffer = s.buffer, a_exact = rewrites,
         on_stage = rewrites and {
-            prologue(plan, { threads = 128, rows = math.min(64 * s.slabs, c.tile_m), first_row = "group_row" }),
+            prologue(plan, product.matrix, {
+                threads = 128, rows = math.min(64 * s.slabs, c.tile_m), first_row = "group_row",
+            }),
             "fence_async();",
-            "warp < 4 ? sync_threads<1, 128>() : sync_threads<2, 128>();",
+            sync_warpgroup(s.warpgroups),
         } or nil,
     })
 end

@@ -105,6 +105,7 @@ end
 ---@param element string a dtype
 ---@param count Int
 function Plan:buffer(name, element, count)
+    if self.outer then error("a buffer belongs to the plan, not to a scope", 2) end
     local bytes = count * (dtype.size[element] or error(("'%s' is not a dtype"):format(element), 2))
     declare(self, {
         name = name, kind = "pointer", type = element .. "*", dtype = element,

@@ -19,7 +19,7 @@ local value = require "lib.fuse.value"
 ---@field places Placed[]? where each of the host's elements ends up; without them it is changed in place
 ---@field pairs boolean? the frame is half as wide as the host's value. Its column c takes the host's c and c + N / 2,
 ---which the host must make side by side
----@field pads boolean? and then becomes 0 past the last column
+---@field pads boolean? it is a prologue, whose result is 0 past the last column
 ---@field before Stage[] which its host's kernel needs
 ---@field after Stage[] which need its host's kernel
 local Hook = {}
@@ -46,7 +46,7 @@ local CODE = cuda [[
     };
 ]]
 
-local OVERHANG = 256 -- columns by which a host's tile may pass the edge
+local OVERHANG = 4 * 256 -- columns by which a host may pass the edge: a cluster of its widest tiles
 local MOST_AHEAD = 8
 
 ---Whether a load is of a matrix, which comes from far away, and not of a vector that all rows or columns share.

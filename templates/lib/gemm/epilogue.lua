@@ -115,13 +115,6 @@ local PARTS_OF_A_THREAD = 4 -- whose loads it has in flight at once
 ---@field prefetch Text? defines prefetch_inputs(plane, row_of, first_column, buffer), if the buffer is of use
 ---@field finish fun(name: string) adds the kernels that must follow
 
----The row of a hook, which counts through the planes.
-local function hook_row(m)
-    if m.planes == 1 then return "out_row" end
-    local rows = matrix.spell(m, "rows")
-    return ("(out_row < %s ? plane * %s + out_row : %s * %s)"):format(rows, rows, matrix.spell(m, "planes"), rows)
-end
-
 ---The function, for vectors of `width`: what it needs defined, and its statement.
 local function function_of(plan, spec, holes, width)
     if not spec.hook then return {}, spec.apply and APPLY(holes) or {} end
@@ -150,10 +143,12 @@ local function tma_store(plan, s, spec, direct)
 end
 
 local function holes_of(spec)
-    local m = spec.output
+    local m, apply = spec.output, spec.apply
+    if apply and m.planes == 1 and cuda.identifiers(apply).plane then apply = { "constexpr i64 plane = 0;", apply } end
     return {
-        name = spec.name or "epilogue", rows = matrix.spell(m, "rows"), columns = m.columns, row = hook_row(m),
-        apply = spec.apply, acc = spec.widens and "widen_vectors(acc)" or "acc", buffer = "",
+        name = spec.name or "epilogue", rows = matrix.spell(m, "rows"), columns = m.columns,
+        row = matrix.stacked_row(m, "plane", "out_row"),
+        apply = apply, acc = spec.widens and "widen_vectors(acc)" or "acc", buffer = "",
     }
 end
 

@@ -74,6 +74,17 @@ function matrix.row(m, plane, row)
     return ("%s + %s * %s"):format(first, row, matrix.spell(m, "row_stride"))
 end
 
+---CUDA for a row's number, counted through the planes. A row past the end of its plane is past the end of all.
+---@param m Matrix
+---@param plane string an i64
+---@param row string
+---@return string
+function matrix.stacked_row(m, plane, row)
+    if m.planes == 1 then return row end
+    local rows = matrix.spell(m, "rows")
+    return ("(%s < %s ? %s * %s + %s : %s * %s)"):format(row, rows, plane, rows, row, matrix.spell(m, "planes"), rows)
+end
+
 ---Declares a tensor map whose boxes are swizzled rows of 32, 64 or 128 bytes.
 ---@param plan Plan
 ---@param name string

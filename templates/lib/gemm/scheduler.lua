@@ -22,7 +22,7 @@ local SCHEDULER = cuda [[
             const u32 number = block / (cluster_m * cluster_n), rank = block % (cluster_m * cluster_n);
             const u32 tile = number % (down * across), rest = number / (down * across);
             const u32 banded = sideways ? across : down, length = sideways ? down : across;
-            const u32 first = tile / (band * length) * band, within = tile - first * length;
+            const u32 first = tile / length / band * band, within = tile - first * length;
             const u32 breadth = band == 1 || first + band <= banded ? band : banded - first;
             const u32 fast = first + within % breadth, slow = within / breadth;
             const u32 m = (sideways ? slow : fast) * cluster_m + rank % cluster_m;

@@ -119,6 +119,7 @@ end
 ---@param arguments string `full`, where to, where from, and how many
 ---@return string
 function tma.load_bytes(plan, blocks, arguments)
+    assert(blocks <= 2, "only a pair of blocks can share bytes")
     plan:include(require "lib.gemm.tile")
     plan:include(TILES)
     return ("%s(%s);"):format(blocks > 1 and "multicast_bytes" or "bulk_load", arguments)

@@ -36,6 +36,7 @@ class Configs(Case):
             ("a TMA store and a direct tail", "B=2 M=150 N=360 K=72", "tile_m=128,tile_n=176,groups=together"),
             ("two slabs of f32", f"M=260 N=100 K=40 {tf32}", "tile_m=256,tile_n=112,groups=together,cluster=2"),
             ("three warpgroups", "M=400 N=264 K=136", "tile_m=192,tile_n=128,groups=together,cluster=2x2"),
+            ("each with a prologue", "M=200 N=192 K=256", "tile_m=192,groups=together,rewrite=tile", PROLOGUE),
             ("boxes that four blocks share unevenly", "M=300 N=152 K=200", "tile_m=64,tile_n=144,cluster=4"),
             ("fewer boxes than blocks", "M=19 N=264 K=136 b_layout=kn", "tile_m=16,tile_n=64,cluster=1x4"),
             ("few rows, deep stages", "M=19 N=40 K=2100", "tile_m=16,tile_n=16,cluster=1x2"),
@@ -56,6 +57,12 @@ class Configs(Case):
     def test_mma(self):
         self.check("gemm B=2 M=67 N=75 K=141 dtype=f16", EPILOGUE, PROLOGUE, device=AMPERE)
         self.check("gemm M=67 N=72 K=140 dtype=f32 tf32=true b_layout=kn", count=2, device=AMPERE)
+
+    def test_blocks_of_a_cluster_that_lie_past_the_edge_load_nothing(self):
+        epilogue = "epilogue=function(acc, t) return acc + slice(t, {0}, {256}) end"
+        pins = "config=engine=wgmma,tile_m=64,tile_n=256,cluster=1x4,split_k=1"
+        source = self.kiln("emit", "gemm", "M=64", "N=256", "K=64", "inputs=t:f32[512]", epilogue, pins).stdout
+        self.assertRegex(source, r"\(arg_t, .* < 512;")
 
     def test_paired_columns(self):
         swiglu = "epilogue=function(acc, w) local gate, up = split(acc, -1, {68, 68}) return silu(gate) * up * w end"

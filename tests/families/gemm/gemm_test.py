@@ -5,7 +5,7 @@ import pytest
 
 from tests.families.conv.voxels import RNG, random_map
 from tests.families.fuse.graphs import OPERATIONS
-from tests.support.harness import Case, narrow, widen
+from tests.support.harness import DEVICE, Case, narrow, widen
 
 pytestmark = pytest.mark.devices("cpu", "sim", "cuda")
 
@@ -54,6 +54,14 @@ class Products(Case):
         self.assert_close(
             self.gemm("prologue=function(a, s) return exp(a * s / 4) end", s=scale, **tensors), wanted, 6e-4
         )
+
+    def test_a_prologue_does_not_take_one_planes_padding_for_the_next(self):
+        tensors, _ = operands(20, 32, 64, "f2", (2,))
+        tensors["a"], table = RNG.integers(1, 5, tensors["a"].shape).astype("f2"), normal(4, dtype="f2")
+        wanted = widen(table)[tensors["a"].astype(int) - 1] @ widen(tensors["b"]).swapaxes(-1, -2)
+        pins = ["config=rewrite=tile"] * (DEVICE != "cpu")
+        fn = "prologue=function(a, t) return take(t, cast(a, 'i32') - 1) end"
+        self.assert_close(self.gemm(fn, *pins, t=table, **tensors), wanted, 6e-4)
 
     def test_epilogues_that_move_the_sums_or_need_several(self):
         tensors, product = operands(37, 48, 40, "f4")
