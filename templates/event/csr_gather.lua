@@ -81,7 +81,7 @@ local SEGMENTS = cuda [[
     constexpr u32 lanes = ${c.lanes}, width = ${width}, depth = ${depth}, height = threads / lanes;
     constexpr u32 in_vectors = nnz / width * width;
     constexpr bool weighted = ${weighted};
-    using Weights = Vector<dtype, width>;
+    using Weights = Vector<dtype, weighted ? width : 1>;
     const u32 slice = blockIdx.x % slices, b = blockIdx.x / slices % u32(B), part = blockIdx.x / slices / u32(B);
     const u32 first = slice * range, size = min(n_post - first, range);
     const dtype* values = post + i64(b) * n_post + first;

@@ -51,6 +51,7 @@ class Configs(FamilyConfigs):
         for op, pins in ("scatter", ",strategy=rows"), ("gather", ""), ("weight_grad", ""):
             problem = f"event.{op} n_pre=99 n_conn=20 dtype=f64 shared=true config=width=4{pins}"
             self.assertIn("width=4", self.report("emit", *problem.split(), "--arch", "sm_90a")["config"])
+        self.check("csr_gather n_pre=99 n_post=70 dtype=f64 shared=true", 1)
 
     def test_i64_indices_and_wide_sums(self):
         self.check(WIDE, FEW)
