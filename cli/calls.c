@@ -114,6 +114,8 @@ kiln_status cli_db_export(struct invocation *call, json_t **report) {
     if (call->words[0] && (call->output || call->words[1]))
         return KILN_BAD_INPUT("db export writes one file; name the database to read with --db");
     const char *path = call->words[0] ? call->words[0] : call->output;
+    if (path && strcmp(path, "-") == 0)
+        return KILN_BAD_INPUT("to print the winners, give --text and no file");
     if (call->flags & KILN_FORCE && !path)
         return KILN_BAD_INPUT("--force has no effect without a file to write");
     if (call->options.deterministic && !call->workload)

@@ -1,5 +1,5 @@
 /* What the subcommands share: the parsed command line, and the way results are shown. The command
- * is a client of the public header. It shares only the plumbing of base/ with the library. */
+ * is a client of the public header. Beyond that it uses only base/, and runtime/tune/worker.h. */
 #ifndef KILN_CLI_CLI_H
 #define KILN_CLI_CLI_H
 

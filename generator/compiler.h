@@ -5,6 +5,8 @@
 #include "base/digest.h"
 #include "generator/target.h"
 
+#include <pthread.h>
+
 /* One compilation. The caller sets the first two fields, zeroes the rest and frees the arena. */
 struct build {
     const char *source;
@@ -17,10 +19,12 @@ struct build {
     struct arena arena;
 };
 
-/* For a thread that compiles. NVRTC recurses deeply, and a process may have set a small default. */
-enum { KILN_COMPILER_STACK = 16 << 20 };
-
 kiln_status kiln_build_binary(struct build *build);
+
+/* How many threads may compile at once, and how to start one. It takes none of the program's
+ * signals. */
+int kiln_most_compilers(void);
+bool kiln_start_compiler(void *(*work)(void *), void *argument, pthread_t *thread);
 
 /* What tells whether a template still emits the code that a winner was timed with. Comments, line
  * marks and layout do not count. */

@@ -203,7 +203,7 @@ struct program {
     int step_count, rule_count;
 };
 
-/* One that does not needs no binary. */
+/* Whether it launches any kernel. If not, it needs no binary. */
 bool kiln_program_launches(const struct program *program);
 
 enum program_kind {

@@ -52,7 +52,7 @@ static void *work(void *argument) {
 }
 
 kiln_status kiln_pool_start(double deadline, struct pool **pool) {
-    int cores = kiln_cores();
+    int cores = kiln_most_compilers();
     struct pool *made = *pool = calloc(1, sizeof *made + (size_t)cores * sizeof(pthread_t));
     if (!made) return KILN_NO_MEMORY();
     pthread_mutex_init(&made->lock, NULL);
@@ -69,13 +69,8 @@ void kiln_pool_submit(struct pool *pool, struct order *order) {
     pool->tail = &order->next;
     pthread_cond_broadcast(&pool->changed);
     pthread_mutex_unlock(&pool->lock);
-    if (pool->worker_count == pool->cores) return;
-    pthread_attr_t attributes;
-    pthread_attr_init(&attributes);
-    pthread_attr_setstacksize(&attributes, KILN_COMPILER_STACK);
-    if (pthread_create(&pool->workers[pool->worker_count], &attributes, work, pool) == 0)
-        pool->worker_count++;
-    pthread_attr_destroy(&attributes);
+    if (pool->worker_count < pool->cores)
+        pool->worker_count += kiln_start_compiler(work, pool, &pool->workers[pool->worker_count]);
 }
 
 bool kiln_pool_begun(struct pool *pool, const struct order *order) {

@@ -25,7 +25,7 @@ struct solution {
     kiln_origin awaited_origin;
     const char *outdated; /* the fingerprint of the user's winner, if that is stale or illegal */
     bool missed;          /* no database knows the key */
-    bool searches;        /* so, or its winner is stale, or its search was cut short */
+    bool searches;        /* the background mode is to search the key */
 
     struct solution *next; /* of a key's first, the device's next; of a successor, the one before */
     _Atomic(struct solution *) successor; /* of a key's first: the best so far */

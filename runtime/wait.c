@@ -4,8 +4,6 @@
 #include "runtime/backlog.h"
 #include "runtime/tune/offline.h"
 
-static json_t *positive(double number) { return number > 0 ? json_real(number) : json_null(); }
-
 /* A row for each key, in the order of their first calls. */
 static json_t *make_report(const struct device_scope *scope, double seconds) {
     json_t *rows = json_array();
@@ -18,8 +16,8 @@ static json_t *make_report(const struct device_scope *scope, double seconds) {
             json_pack("{s:o, s:o, s:o, s:s, s:o, s:o}", "key", kiln_json_text(first->key),
                       "problem", kiln_json_text(first->problem), "config",
                       kiln_json_text(last->config), "origin", kiln_origin_name(last->origin),
-                      "default_microseconds", positive(last->untuned_microseconds), "microseconds",
-                      positive(last->microseconds)));
+                      "default_microseconds", kiln_json_measure(last->untuned_microseconds),
+                      "microseconds", kiln_json_measure(last->microseconds)));
     }
     pthread_mutex_unlock(&scope->context->lock);
     return json_pack("{s:o, s:i, s:f, s:o}", "device", kiln_json_text(scope->device->model), "left",

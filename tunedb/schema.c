@@ -20,7 +20,8 @@
  * its change counter. Both are in the file's header, and any later write breaks the relation. So an
  * export, which can be made again, is told from a backup, which cannot.
  *
- * Nothing in a file names a path or a host. Times are UTC. */
+ * Nothing in a file names a host, or any path but that of the simulator's compiler. Times are UTC.
+ */
 #include "tunedb/sql.h"
 
 #include <endian.h>

@@ -71,7 +71,7 @@ struct shape_key {
 
 /* How far a search went. Files hold these numbers. */
 enum effort {
-    EFFORT_BRIEF = 0, /* made at run time, or cut short */
+    EFFORT_BRIEF = 0, /* the tune mode's, or cut short */
     EFFORT_QUICK = 1,
     EFFORT_NORMAL = 2,
     EFFORT_EXHAUSTIVE = 3
@@ -112,7 +112,8 @@ struct trials {
 kiln_status kiln_tunedb_winner(struct tunedb *db, const struct shape_key *shape,
                                struct arena *arena, struct winner *winner);
 
-/* A few winners of the same family: this device's first, and the nearest in scale first. */
+/* A few winners of the same family: this device's first, and of those the key's own and then the
+ * nearest in scale. */
 kiln_status kiln_tunedb_relatives(struct tunedb *db, const struct shape_key *shape,
                                   struct arena *arena, struct winners *winners);
 
@@ -126,7 +127,8 @@ kiln_status kiln_tunedb_winners(struct tunedb *db, const char *key, struct arena
 kiln_status kiln_tunedb_trials(struct tunedb *db, const struct shape_key *shape,
                                bool finalists_only, struct arena *arena, struct trials *trials);
 
-/* Stores a winner with its trials and forgets its miss. An earlier one stands, unless `replace`. */
+/* Stores a winner with its trials and after a whole search forgets its miss. An earlier one stands,
+ * unless `replace`. */
 kiln_status kiln_tunedb_put_winner(struct tunedb *db, const struct winner *winner,
                                    const struct trials *trials, bool replace);
 

@@ -42,11 +42,11 @@ kiln_status kiln_tunedb_winner(struct tunedb *db, const struct shape_key *shape,
 kiln_status kiln_tunedb_relatives(struct tunedb *db, const struct shape_key *shape,
                                   struct arena *arena, struct winners *winners) {
     struct results found = {.read = read_winner, .size = sizeof(struct winner), .arena = arena};
-    KILN_TRY(kiln_sql_run(db, &found,
-                          SELECT_WINNERS
-                          "WHERE family = ? AND space = ? "
-                          "ORDER BY device != ?, abs(scale - ?), key, device LIMIT 4",
-                          "titr", shape->family, shape->space, shape->device, shape->scale));
+    KILN_TRY(kiln_sql_run(
+        db, &found,
+        SELECT_WINNERS "WHERE family = ? AND space = ? "
+                       "ORDER BY device != ?, key != ?, abs(scale - ?), key, device LIMIT 4",
+        "tittr", shape->family, shape->space, shape->device, shape->key, shape->scale));
     *winners = (struct winners){found.items, found.count};
     return KILN_OK;
 }
@@ -108,7 +108,8 @@ static kiln_status write_winner(struct tunedb *db, const struct winner *winner,
     if (*winner->target)
         KILN_TRY(kiln_sql_run(db, NULL, "INSERT OR REPLACE INTO devices VALUES (?, ?)", "tt",
                               shape->device, winner->target));
-    return kiln_tunedb_drop_miss(db, shape->key, shape->device);
+    return winner->effort == EFFORT_BRIEF ? KILN_OK
+                                          : kiln_tunedb_drop_miss(db, shape->key, shape->device);
 }
 
 kiln_status kiln_tunedb_put_winner(struct tunedb *db, const struct winner *winner,

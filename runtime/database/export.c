@@ -4,6 +4,7 @@
 #include "generator/pool.h"
 #include "runtime/database/database.h"
 #include "runtime/database/output.h"
+#include "runtime/database/served.h"
 #include "runtime/database/standing.h"
 #include "runtime/database/text.h"
 #include "runtime/database/workload.h"
@@ -33,26 +34,32 @@ struct export {
     int compiled, stale, retired;
 };
 
-static kiln_status choose_winners(struct export *export, const kiln_workload *workload) {
-    struct db_call *call = export->call;
+/* Takes the keys that have a winner out of the set. */
+static void keep_only(struct export *export, json_t *keys) {
     struct winners *winners = &export->winners;
-    KILN_TRY(kiln_tunedb_winners(export->from, NULL, &call->arena, winners));
-    if (!workload) return KILN_OK;
-    json_t *keys = json_object();
     int count = 0;
-    for (int i = 0; i < workload->count; i++)
-        json_object_set_new_nocheck(keys, workload->items[i].key, json_true());
     for (int i = 0; i < winners->count; i++)
         if (json_object_get(keys, winners->items[i].shape.key))
             winners->items[count++] = winners->items[i];
     winners->count = count;
     for (int i = 0; i < count; i++) json_object_del(keys, winners->items[i].shape.key);
     if (json_object_size(keys))
-        kiln_log(call->context, KILN_LOG_WARNING,
+        kiln_log(export->call->context, KILN_LOG_WARNING,
                  "%zu of the workload's keys have no winner; `kiln db verify` lists them",
                  json_object_size(keys));
+}
+
+static kiln_status choose_winners(struct export *export, const kiln_workload *workload) {
+    struct db_call *call = export->call;
+    KILN_TRY(kiln_tunedb_winners(export->from, NULL, &call->arena, &export->winners));
+    json_t *keys = workload ? json_object() : NULL;
+    for (int i = 0; workload && i < workload->count; i++)
+        json_object_set_new_nocheck(keys, workload->items[i].key, json_true());
+    kiln_status status =
+        export->with_binaries ? kiln_add_served(call, keys, &export->winners) : KILN_OK;
+    if (!status && workload) keep_only(export, keys);
     json_decref(keys);
-    return KILN_OK;
+    return status;
 }
 
 static kiln_status supply(struct export *export, const struct need *need,

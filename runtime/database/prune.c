@@ -2,6 +2,8 @@
  * winner that this Kiln cannot judge stays, and so do all binaries, since it might need any. */
 #include "runtime/database/database.h"
 #include "runtime/database/standing.h"
+#include "runtime/database/workload.h"
+#include "runtime/launch/record.h"
 
 struct pruning {
     struct db_call *call;
@@ -18,15 +20,44 @@ static kiln_status weigh(struct pruning *pruning, const struct winner *winner,
     KILN_TRY(kiln_assess(pruning->call->context, winner, NULL, scratch, &assessment));
     for (int i = 0; i < assessment.need_count; i++)
         json_object_set_new(pruning->needed, assessment.needs[i].key.hex, json_true());
+    if (assessment.need_count) {
+        struct digest record =
+            kiln_record_key(&assessment.binding, winner->config, &assessment.target);
+        json_object_set_new(pruning->needed, record.hex, json_true());
+    }
     pruning->unknown += assessment.standing == STANDING_UNKNOWN;
-    if (assessment.standing <= STANDING_STALE && winner->effort && !pruning->dry_run)
-        return kiln_tunedb_drop_miss(pruning->db, winner->shape.key, winner->shape.device);
     if (assessment.standing != STANDING_RETIRED) return KILN_OK;
     json_array_append_new(pruning->dropped,
                           json_pack("{s:o, s:o, s:o}", "key", kiln_json_text(winner->shape.key),
                                     "device", kiln_json_text(winner->shape.device), "reason",
                                     kiln_json_text(assessment.why)));
     return pruning->dry_run ? KILN_OK : kiln_tunedb_drop_winner(pruning->db, &winner->shape);
+}
+
+/* Once the retired winners are gone. The problem may have had another key when it missed. */
+static kiln_status drop_if_answered(struct pruning *pruning, const struct miss *miss,
+                                    struct arena *scratch) {
+    struct workload_item today = {.problem = miss->problem};
+    struct winner winner;
+    kiln_status status = kiln_workload_bind(pruning->call->context, scratch, &today);
+    if (status) return status == KILN_ERROR_MEMORY ? status : KILN_OK;
+    struct shape_key shape = {.key = today.key, .device = miss->device, .space = today.space};
+    KILN_TRY(kiln_tunedb_winner(pruning->db, &shape, scratch, &winner));
+    return winner.effort == EFFORT_BRIEF
+               ? KILN_OK
+               : kiln_tunedb_drop_miss(pruning->db, miss->key, miss->device);
+}
+
+static kiln_status drop_answered_misses(struct pruning *pruning) {
+    struct misses misses;
+    KILN_TRY(kiln_tunedb_misses(pruning->db, &pruning->call->arena, &misses));
+    for (int i = 0; i < misses.count; i++) {
+        struct arena scratch = {0};
+        kiln_status status = drop_if_answered(pruning, &misses.items[i], &scratch);
+        kiln_arena_free(&scratch);
+        KILN_TRY(status);
+    }
+    return KILN_OK;
 }
 
 static kiln_status sweep(struct pruning *pruning) {
@@ -54,7 +85,7 @@ static kiln_status sweep(struct pruning *pruning) {
         if (!pruning->dry_run)
             KILN_TRY(kiln_tunedb_drop_binary(pruning->db, binaries.items[i].key));
     }
-    return KILN_OK;
+    return pruning->dry_run ? KILN_OK : drop_answered_misses(pruning);
 }
 
 /* The transaction also keeps a tuner from replacing a winner between its weighing and its end. */

@@ -35,7 +35,7 @@ kiln_status kiln_assess(const kiln_context *context, const struct winner *winner
     if (winner->shape.space < binding.space_version)
         return find(assessment, STANDING_RETIRED, "the op's knobs have changed", arena);
     if (strcmp(winner->shape.key, binding.key) != 0)
-        return find(assessment, STANDING_UNKNOWN, "its problem has another key here", arena);
+        return find(assessment, STANDING_RETIRED, "its problem now has another key", arena);
     if (target)
         assessment->target = *target;
     else if (!kiln_read_target(winner->target, &assessment->target))

@@ -8,9 +8,9 @@
 struct audit {
     struct db_call *call;
     struct tunedb *db;
-    bool binaries;     /* a winner must have them */
-    bool has_workload; /* there is a workload */
-    json_t *intact;    /* the keys of the binaries that match their checksums */
+    bool binaries; /* a winner must have them */
+    bool has_workload;
+    json_t *intact; /* the keys of the binaries that match their checksums */
     json_t *faults;
     int checked, stale, retired;
 };

@@ -13,8 +13,8 @@ static bool has_op_path(const kiln_context *context) {
     return folders[strspn(folders, ":")];
 }
 
-static struct digest key_of(const struct binding *binding, const char *config,
-                            const struct target *target) {
+struct digest kiln_record_key(const struct binding *binding, const char *config,
+                              const struct target *target) {
     struct target_text spelt = kiln_spell_target(target);
     const char *parts[] = {kiln_templates_digest, binding->family, config, spelt.text};
     struct hasher hasher;
@@ -32,18 +32,19 @@ kiln_status kiln_record_make(const kiln_context *context, const struct binding *
     *record = (struct binary){0};
     if (has_op_path(context)) return KILN_OK;
     KILN_TRY(kiln_generate_record(context->generator, binding, config, target, arena, &steps));
-    *record = (struct binary){.key = kiln_arena_text(arena, key_of(binding, config, target).hex),
-                              .target = kiln_arena_text(arena, kiln_target_name(target).text),
-                              .compiler = "Kiln " KILN_VERSION,
-                              .bytes = kiln_arena_format(arena, "%s%s", binary->hex, steps),
-                              .size = KEY_LENGTH + strlen(steps) + 1};
+    *record =
+        (struct binary){.key = kiln_arena_text(arena, kiln_record_key(binding, config, target).hex),
+                        .target = kiln_arena_text(arena, kiln_target_name(target).text),
+                        .compiler = "Kiln " KILN_VERSION,
+                        .bytes = kiln_arena_format(arena, "%s%s", binary->hex, steps),
+                        .size = KEY_LENGTH + strlen(steps) + 1};
     return record->key && record->target && record->bytes ? KILN_OK : KILN_NO_MEMORY();
 }
 
 bool kiln_record_load(const struct device_scope *scope, const struct binding *binding,
                       const char *config, struct arena *arena, struct program *program) {
     const kiln_context *context = scope->context;
-    struct digest key = key_of(binding, config, &scope->device->target), binary = {0};
+    struct digest key = kiln_record_key(binding, config, &scope->device->target), binary = {0};
     struct binary record;
     if (has_op_path(context) || !kiln_store_binary(context->store, key.hex, arena, &record))
         return false;

@@ -11,6 +11,9 @@
 #include "runtime/launch/context.h"
 #include "tunedb/tunedb.h"
 
+struct digest kiln_record_key(const struct binding *binding, const char *config,
+                              const struct target *target);
+
 /* Leaves `record->bytes` NULL where there can be none. */
 kiln_status kiln_record_make(const kiln_context *context, const struct binding *binding,
                              const char *config, const struct target *target,

@@ -8,7 +8,8 @@
 #include <string.h>
 #include <unistd.h>
 
-enum { OTHER_DEVICE = 1000 };
+/* What these add to a relative's distance. Many keys may have one scale. */
+static const double OTHER_KEY = 0.01, OTHER_DEVICE = 1000;
 
 /* How long a file that was locked is left alone, so that each lookup does not wait for it anew. */
 static const double LOCKED_SECONDS = 30;
@@ -17,7 +18,7 @@ struct file {
     const char *path;
     struct tunedb *db;
     _Atomic double read_again, write_again; /* when, on kiln_now's clock */
-    atomic_bool warned;
+    atomic_uint warned;                     /* a bit for each status */
 };
 
 struct store {
@@ -77,7 +78,7 @@ static bool went_well(struct store *store, struct file *file, kiln_status status
                       _Atomic double *again) {
     if (status == KILN_ERROR_IO) *again = INFINITY;
     if (status == KILN_ERROR_UNAVAILABLE) *again = kiln_now() + LOCKED_SECONDS;
-    if (status && !atomic_exchange(&file->warned, true))
+    if (status && !(atomic_fetch_or(&file->warned, 1U << status) & 1U << status))
         kiln_log(store->context, KILN_LOG_WARNING, "%s; going on without it", kiln_last_error());
     return status == KILN_OK;
 }
@@ -122,6 +123,13 @@ struct winner kiln_store_winner(struct store *store, int which, const struct sha
                                                                            : (struct winner){0};
 }
 
+struct winners kiln_store_winners(struct store *store, int which, struct arena *arena) {
+    struct file *file = readable(store, which);
+    struct winners winners;
+    return READ(file, kiln_tunedb_winners(file->db, NULL, arena, &winners)) ? winners
+                                                                            : (struct winners){0};
+}
+
 struct trials kiln_store_trials(struct store *store, const struct shape_key *shape,
                                 struct arena *arena) {
     struct file *file = readable(store, STORE_USER);
@@ -145,6 +153,7 @@ int kiln_store_relatives(struct store *store, const struct shape_key *shape, str
             const struct shape_key *other = &found.items[i].shape;
             struct relative next = {found.items[i], {0}, fabs(other->scale - shape->scale)};
             if (is_simulator(other->device) != is_simulator(shape->device)) continue;
+            if (strcmp(other->key, shape->key) != 0) next.distance += OTHER_KEY;
             if (strcmp(other->device, shape->device) != 0) next.distance += OTHER_DEVICE;
             if (!READ(file, kiln_tunedb_trials(file->db, other, true, arena, &next.finalists)))
                 break;

@@ -1,8 +1,8 @@
 /* A context's databases: the user's, then the shipped ones, opened on first need. The user's
  * is created only when there is something to write.
  *
- * Nothing here fails. Trouble is logged once, the file is given up on (for a while, if it was
- * only locked), and lookups find nothing. */
+ * Nothing here fails. Each kind of trouble is logged once, the file is given up on (for a while, if
+ * it was only locked), and lookups find nothing. */
 #ifndef KILN_RUNTIME_STORE_H
 #define KILN_RUNTIME_STORE_H
 
@@ -26,6 +26,8 @@ struct shape_key kiln_shape_key(const struct device *device, const struct bindin
 /* It has no config if there is none. */
 struct winner kiln_store_winner(struct store *store, int which, const struct shape_key *shape,
                                 struct arena *arena);
+
+struct winners kiln_store_winners(struct store *store, int which, struct arena *arena);
 
 /* The trials of the search that found the user's winner. */
 struct trials kiln_store_trials(struct store *store, const struct shape_key *shape,

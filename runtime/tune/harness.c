@@ -4,6 +4,7 @@
 #include "base/tensor.h"
 #include "runtime/launch/inspect.h"
 #include "runtime/launch/loader.h"
+#include "runtime/tune/compare.h"
 #include "runtime/tune/guard.h"
 
 #include <float.h>
@@ -12,21 +13,12 @@
 #include <string.h>
 
 enum {
-    FLOAT_POISON = 0xff,     /* a NaN in every float dtype */
-    INTEGER_POISON = 0xa5,   /* not -1, which is a common result */
     WORKSPACE_POISON = 0x7f, /* huge, as a float and as an index */
     WORST_ELEMENT = 8,       /* tolerances of the largest value, by which one element may be off */
     DRAWS = 12,              /* runs of a perturbed reference */
-    MAX_LANES = 1 << 14,
     WATCHED_BYTES = 1 << 18, /* at the start of each sampled input */
     ROTATIONS = 32,          /* of a changing input */
     ROTATED_BYTES = 1 << 22  /* a larger one stays as it is, to spare memory */
-};
-
-/* templates/lib/compare.lua, bound and loaded. */
-struct comparison {
-    struct binding binding;
-    struct program program;
 };
 
 struct output {
@@ -35,11 +27,6 @@ struct output {
     const void *initial; /* what an in-out tensor starts from */
     void *envelope;      /* a double for each element: how far perturbing the reference moves it */
     struct comparison plain, enveloped;
-};
-
-/* What templates/lib/compare.lua writes for each lane. */
-struct difference {
-    double error2, norm2, worst, largest, misfits, poisoned, not_finite;
 };
 
 struct harness {
@@ -53,10 +40,10 @@ struct harness {
     char watched[WATCHED_BYTES];
     struct output outputs[KILN_MAX_TENSORS];
     char *rotations[KILN_MAX_TENSORS]; /* of each changing sample, once it has been timed */
-    void *flush, *lanes;
+    void *flush;
+    struct comparer comparer;
     bool breached;
     bool expects_reference, surveyed; /* the latter once any envelopes have been made */
-    struct difference host_lanes[MAX_LANES];
     struct arena arena;
 };
 
@@ -129,16 +116,13 @@ static kiln_status make_sample(struct harness *harness, const struct frame *give
     return KILN_OK;
 }
 
-static int poison_for(kiln_dtype dtype) {
-    return kiln_dtype_is_float(dtype) ? FLOAT_POISON : INTEGER_POISON;
-}
-
 static kiln_status reset_outputs(struct harness *harness) {
     for (int s = 0; s < harness->binding->slot_count; s++) {
         const struct slot *slot = &harness->binding->slots[s];
         const struct output *output = &harness->outputs[s];
         if (slot->role == KILN_ROLE_IN) continue;
-        KILN_TRY(kiln_guarded_poison(harness->scope, &output->own, poison_for(slot->compare_as)));
+        KILN_TRY(
+            kiln_guarded_poison(harness->scope, &output->own, kiln_poison_for(slot->compare_as)));
         if (slot->role == KILN_ROLE_INOUT)
             KILN_TRY(copy(harness->scope, output->own.data, output->initial, output->own.bytes));
     }
@@ -150,7 +134,7 @@ kiln_status kiln_harness_open(const struct device_scope *scope, const struct bin
                               struct harness **harness) {
     struct harness *made = *harness = calloc(1, sizeof *made);
     if (!made) return KILN_NO_MEMORY();
-    made->scope = scope;
+    made->scope = made->comparer.scope = scope;
     made->binding = binding;
     if (given)
         made->frame = *given;
@@ -178,7 +162,7 @@ void kiln_harness_close(struct harness *harness) {
         kiln_release(harness->scope, harness->outputs[s].envelope);
     }
     kiln_release(harness->scope, harness->flush);
-    kiln_release(harness->scope, harness->lanes);
+    kiln_comparer_close(&harness->comparer);
     kiln_arena_free(&harness->arena);
     free(harness);
 }
@@ -212,70 +196,11 @@ static kiln_status run_guarded(struct harness *harness, const struct program *pr
 
 bool kiln_harness_breached(const struct harness *harness) { return harness->breached; }
 
-static size_t lanes_for(size_t elements) {
-    return elements / 64 < MAX_LANES ? elements / 64 + 1 : MAX_LANES;
-}
-
-static kiln_status prepare_comparison(struct harness *harness, kiln_dtype dtype, size_t bytes,
-                                      bool enveloped, struct comparison *comparison) {
-    size_t elements = bytes / kiln_dtype_size(dtype);
-    const char *problem = kiln_arena_format(
-        &harness->arena, "lib.compare dtype=%s N=%zu L=%zu poison=%d%s", kiln_dtype_name(dtype),
-        elements, lanes_for(elements), poison_for(dtype), enveloped ? " with=envelope" : "");
-    if (!problem) return KILN_NO_MEMORY();
-    KILN_TRY(kiln_generate_binding(harness->scope->context->generator, problem, NULL, 0, 0,
-                                   &harness->arena, &comparison->binding));
-    KILN_TRY(kiln_prepare(harness->scope, &comparison->binding, PROGRAM_REFERENCE, NULL,
-                          &harness->arena, &comparison->program));
-    return harness->lanes
-               ? KILN_OK
-               : kiln_acquire(harness->scope, sizeof harness->host_lanes, &harness->lanes);
-}
-
-/* The tensors and scalars of a comparison. All from `envelope` on may be left as zeros. */
-struct comparands {
-    void *got, *expected, *envelope;
-    bool widens;
-    double doubt, typical;
-};
-
-static kiln_status compare(struct harness *harness, const struct comparison *comparison,
-                           const struct comparands *these, struct difference *total) {
-    const struct binding *binding = &comparison->binding;
-    struct frame frame;
-    kiln_frame_init(binding, &frame);
-    memcpy((void *)frame.data,
-           (void *[]){these->got, these->expected, harness->lanes, these->envelope},
-           4 * sizeof(void *));
-    for (int v = 0; v < binding->variable_count; v++) {
-        const char *name = binding->variables[v].name;
-        if (strcmp(name, "widens") == 0) frame.values[v].integer = these->widens;
-        if (strcmp(name, "doubt") == 0) frame.values[v].real = these->doubt;
-        if (strcmp(name, "typical") == 0) frame.values[v].real = these->typical;
-    }
-    size_t lanes = (size_t)kiln_frame_tensor(binding, &frame, 2).shape[0];
-    KILN_TRY(kiln_run_program(harness->scope, &comparison->program, &frame, NULL, 0));
-    KILN_TRY(
-        kiln_transfer(harness->scope, harness->host_lanes, harness->lanes, lanes * sizeof *total));
-    *total = (struct difference){0};
-    for (const struct difference *lane = harness->host_lanes; lane < harness->host_lanes + lanes;
-         lane++) {
-        total->error2 += lane->error2;
-        total->norm2 += lane->norm2;
-        total->worst = fmax(total->worst, lane->worst);
-        total->largest = fmax(total->largest, lane->largest);
-        total->misfits += lane->misfits;
-        total->poisoned += lane->poisoned;
-        total->not_finite += lane->not_finite;
-    }
-    return KILN_OK;
-}
-
 static kiln_status compare_output(struct harness *harness, int s, struct difference *found) {
     const struct output *output = &harness->outputs[s];
-    return compare(harness, &output->plain,
-                   &(struct comparands){.got = output->own.data, .expected = output->expected},
-                   found);
+    return kiln_compare(&harness->comparer, &output->plain,
+                        &(struct comparands){.got = output->own.data, .expected = output->expected},
+                        found);
 }
 
 kiln_status kiln_harness_expect(struct harness *harness, const struct program *program) {
@@ -289,8 +214,9 @@ kiln_status kiln_harness_expect(struct harness *harness, const struct program *p
         struct output *output = &harness->outputs[s];
         if (!output->own.bytes) continue;
         if (!output->expected) {
-            KILN_TRY(prepare_comparison(harness, harness->binding->slots[s].compare_as,
-                                        output->own.bytes, false, &output->plain));
+            KILN_TRY(kiln_comparison_prepare(&harness->comparer,
+                                             harness->binding->slots[s].compare_as,
+                                             output->own.bytes, false, &output->plain));
             KILN_TRY(kiln_acquire(harness->scope, output->own.bytes, &output->expected));
         }
         KILN_TRY(copy(harness->scope, output->expected, output->own.data, output->own.bytes));
@@ -338,9 +264,9 @@ kiln_status kiln_harness_sound(struct harness *harness, bool *sound) {
         struct comparison itself;
         struct difference found;
         if (slot->role == KILN_ROLE_OUT || !bytes || !kiln_dtype_is_float(slot->dtype)) continue;
-        KILN_TRY(prepare_comparison(harness, slot->dtype, bytes, false, &itself));
-        KILN_TRY(
-            compare(harness, &itself, &(struct comparands){.got = data, .expected = data}, &found));
+        KILN_TRY(kiln_comparison_prepare(&harness->comparer, slot->dtype, bytes, false, &itself));
+        KILN_TRY(kiln_compare(&harness->comparer, &itself,
+                              &(struct comparands){.got = data, .expected = data}, &found));
         *sound = found.not_finite == 0;
     }
     return KILN_OK;
@@ -356,8 +282,8 @@ static kiln_status open_envelope(struct harness *harness, int s) {
     const struct device_scope *scope = harness->scope;
     struct output *output = &harness->outputs[s];
     size_t bytes = elements_of(harness, s) * sizeof(double);
-    KILN_TRY(prepare_comparison(harness, harness->binding->slots[s].compare_as, output->own.bytes,
-                                true, &output->enveloped));
+    KILN_TRY(kiln_comparison_prepare(&harness->comparer, harness->binding->slots[s].compare_as,
+                                     output->own.bytes, true, &output->enveloped));
     if (!output->envelope) KILN_TRY(kiln_acquire(scope, bytes, &output->envelope));
     return scope->device->ops->fill(output->envelope, 0, bytes, scope->stream);
 }
@@ -377,7 +303,7 @@ static kiln_status survey(struct harness *harness, bool *done) {
             if (!draw) KILN_TRY(open_envelope(harness, s));
             struct comparands these = {output->own.data, output->expected, output->envelope,
                                        .widens = true};
-            KILN_TRY(compare(harness, &output->enveloped, &these, &found));
+            KILN_TRY(kiln_compare(&harness->comparer, &output->enveloped, &these, &found));
         }
     }
     harness->surveyed = true;
@@ -409,7 +335,7 @@ static kiln_status excuse(struct harness *harness, int s, struct difference *fou
     struct comparands these = {output->own.data, output->expected, output->envelope,
                                .doubt = WORST_ELEMENT * harness->binding->slots[s].tolerance,
                                .typical = sqrt(found->norm2 / (double)elements_of(harness, s))};
-    return compare(harness, &output->enveloped, &these, found);
+    return kiln_compare(&harness->comparer, &output->enveloped, &these, found);
 }
 
 static kiln_status judge_outputs(struct harness *harness, double *error) {

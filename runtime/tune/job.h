@@ -19,9 +19,11 @@ struct job {
     bool searches;        /* after that */
     const char *outdated; /* the fingerprint of a stored winner that is stale or illegal, or NULL */
 
-    bool begun, open, done; /* it is being ranked; its first candidates are ordered */
-    bool paused;            /* it is done, but only with its first pass */
-    struct winner best;     /* with no config until there is one */
+    bool begun; /* its ranking has been asked for */
+    bool open;  /* so have its first candidates' binaries */
+    bool done;
+    bool paused;        /* it is done, but only with its first pass */
+    struct winner best; /* with no config until there is one */
 
     struct binding binding, ragged;
     struct configs ranked;

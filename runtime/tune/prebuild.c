@@ -1,20 +1,15 @@
 #include "runtime/tune/prebuild.h"
 
 #include "base/system.h"
+#include "generator/compiler.h"
 #include "runtime/launch/store.h"
 
-#include <signal.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/resource.h>
 #include <unistd.h>
 
-enum {
-    NICENESS = 10,
-    MOST_WORKERS = 32, /* each has a compiler's memory */
-    BINARIES_PER_WRITE = 8,
-    MOST_EXIT_HANDLERS = 256
-};
+enum { NICENESS = 10, BINARIES_PER_WRITE = 8, MOST_EXIT_HANDLERS = 256 };
 
 struct item {
     struct prebuild *prebuild;
@@ -170,7 +165,7 @@ static void take_item(struct worker *worker) {
 }
 
 static int most_workers(const struct prebuilder *prebuilder) {
-    int cores = kiln_cores() < MOST_WORKERS ? kiln_cores() : MOST_WORKERS;
+    int cores = kiln_most_compilers();
     return prebuilder->priority == PRIORITY_IDLE && !prebuilder->hurried ? (cores + 1) / 2 : cores;
 }
 
@@ -200,20 +195,13 @@ static void *work(void *argument) {
     return NULL;
 }
 
-/* With the lock held. The program's signals go to its own threads. */
+/* With the lock held. */
 static void add_worker(struct prebuilder *prebuilder) {
     pthread_t thread;
-    pthread_attr_t attributes;
-    sigset_t all, theirs;
-    sigfillset(&all);
-    pthread_attr_init(&attributes);
-    pthread_attr_setstacksize(&attributes, KILN_COMPILER_STACK);
-    pthread_attr_setdetachstate(&attributes, PTHREAD_CREATE_DETACHED);
-    pthread_sigmask(SIG_SETMASK, &all, &theirs);
     watch_exits();
-    prebuilder->workers += pthread_create(&thread, &attributes, work, prebuilder) == 0;
-    pthread_sigmask(SIG_SETMASK, &theirs, NULL);
-    pthread_attr_destroy(&attributes);
+    if (!kiln_start_compiler(work, prebuilder, &thread)) return;
+    pthread_detach(thread);
+    prebuilder->workers++;
 }
 
 /* ---- The owner's side ------------------------------------------------------------------------ */

@@ -12,7 +12,7 @@ kiln_status kiln_search_as(kiln_context *context, const char *problem, const kil
                            size_t count, kiln_stream stream, const struct search_request *request,
                            bool *spoiled, kiln_report **report);
 
-/* Lets a context that no other thread uses yet wait so long for a locked database. */
+/* Lets a context that no other thread uses yet wait minutes for a locked database. */
 void kiln_wait_for_locks(kiln_context *context);
 
 /* A trial, as a report has it. */

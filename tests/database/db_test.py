@@ -57,6 +57,13 @@ class Merge(MockCase):
         self.kiln("db", "merge", "shard.db")
         self.assertEqual(self.winners(), self.winners("shard.db"))
 
+    def test_a_brief_winner_answers_no_miss_in_whatever_order(self):
+        self.kiln("bench", "test.valley", "--mode", "nearest", "--db", "miss.db")
+        self.kiln("bench", "test.valley", "--mode", "tune", "--db", "brief.db")
+        for files in ("miss.db", "brief.db"), ("brief.db", "miss.db"):
+            self.kiln("db", "merge", *files, "--db", f"from-{files[0]}")
+            self.assertEqual(len(self.report("db", "list", "--db", f"from-{files[0]}")["misses"]), 1)
+
     def test_merging_twice_changes_nothing(self):
         for size in 1, 2, 2:
             self.kiln("bench", "test.valley", f"N={size}", "--mode", "nearest", "--db", "service.db")
@@ -178,6 +185,22 @@ class Size(MockCase):
         self.assertEqual(self.sql("SELECT count(DISTINCT key), (SELECT count(*) FROM binaries) FROM trials"), [(2, 3)])
         self.kiln("db", "verify", "test.valley", "width=1")
         self.assertEqual(self.report("db", "prune", KILN_OP_PATH="")["winners_dropped"], [])
+
+    def test_prune_drops_what_a_problem_left_under_its_old_key(self):
+        self.kiln("bench", "test.valley", "N=50", "--mode", "nearest")
+        self.kiln("tune", "test.valley", "N=100")
+        for table in "winners", "misses":
+            self.sql(f"UPDATE {table} SET key = key || ' rate=0.037'")
+        self.kiln("tune", "--stale", "--misses")
+        self.kiln("db", "export", "out.db", "--binaries")
+        self.assertEqual(len(self.report("db", "prune")["winners_dropped"]), 1)
+        listed = self.report("db", "list")
+        self.assertEqual((len(listed["winners"]), listed["misses"]), (2, []))
+
+    def test_prune_keeps_launch_records(self):
+        self.kiln("tune", "conv.transpose_map", "N=100")
+        self.kiln("db", "export", "out.db", "--binaries", KILN_OP_PATH="")
+        self.assertEqual(self.report("db", "prune", "--dry-run", "--db", "out.db")["binaries_dropped"], 0)
 
     def test_prune_keeps_all_that_an_unknown_winner_might_need(self):
         self.kiln("tune", "test.valley")

@@ -36,6 +36,19 @@ class Shipping(MockCase):
         self.assertEqual((served["origin"], served["compiled"]), ("shipped", 0))
         np.testing.assert_array_equal(load(self.out)["y"], 2 * np.arange(777))
 
+    def test_an_export_has_what_served_from_a_pretuned_winner_or_with_no_knobs(self):
+        self.kiln("tune", "test.valley", "width=1,2", "N=100", "--db", "all.db")
+        self.kiln("db", "export", "pretuned.db", "--db", "all.db")
+        self.write("w.txt", "test.valley width=1 N=100\ntest.tiles\n")
+        for name, workload in ("whole.db", ()), ("chosen.db", ("--workload", "w.txt")):
+            if workload:
+                self.edit_op("10 + distance", "30 + distance")  # which makes the pretuned winner stale
+            for problem in ("test.valley", "width=1", "N=100"), ("test.tiles",):
+                self.kiln("bench", *problem, "--mode", "nearest", KILN_DB_PATH="pretuned.db")
+            done = self.kiln("db", "export", name, "--binaries", *workload, KILN_DB_PATH="pretuned.db")
+            self.assertNotIn("no winner", done.stderr)
+            self.kiln("db", "verify", "--workload", "w.txt", "--binaries", "--db", name)
+
     def test_a_read_only_host_with_a_driver_and_no_nvrtc(self):
         self.kiln("tune", "test.valley", "width=1", "N=100")
         self.kiln("db", "export", "--out", "shipped.db", "--binaries")

@@ -57,8 +57,9 @@ static void nearest_never_times_and_records_its_misses(void **state) {
     assert_int_equal(origin(kiln, PROBLEM), KILN_ORIGIN_DEFAULT);
     assert_int_equal(query("kiln.db", "SELECT count FROM misses WHERE problem LIKE '%T=100 S=10%'"),
                      1);
-    origin(in_mode(KILN_MODE_TUNE), PROBLEM);
-    assert_int_equal(query("kiln.db", "SELECT count(*) FROM misses"), 0);
+    origin(in_mode(KILN_MODE_TUNE), PROBLEM); /* whose brief search leaves the miss */
+    assert_int_equal(query("kiln.db", "SELECT count(*) FROM misses"), 1);
+    query("kiln.db", "DELETE FROM misses");
 
     query("kiln.db", "UPDATE winners SET config = 'order=any'");
     kiln_plan *plan = make_plan(kiln, "test.segments T=100000 S=999", NULL, 0);

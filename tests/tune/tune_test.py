@@ -178,6 +178,15 @@ class Resuming(MockCase):
         self.assertNotIn("warning", self.kiln("tune", "test.valley", "--config", "a=2").stderr)
         self.assertIn("takes the place of a=2,b=2,c=2,d=2", self.kiln("tune", "test.valley", "--config", "a=1").stderr)
 
+    def test_other_keys_of_its_scale_do_not_hide_the_incumbent(self):
+        self.kiln("tune", "test.valley", "width=4", "N=16..256", "--effort=quick")
+        self.kiln("tune", "test.valley", "width=4", "N=512", "--effort=exhaustive")
+        self.sql("UPDATE winners SET scale = 9, config = iif(effort = 3, config, 'a=1,b=1,c=1,d=1')")
+        self.sql("DELETE FROM trials")
+        before = self.winners()
+        self.kiln("tune", "test.valley", "width=4", "N=512", "--effort=quick")
+        self.assertEqual(self.winners(), before)
+
     def test_a_winner_whose_scale_was_rounded_is_still_the_incumbent(self):
         self.kiln("tune", "test.valley", "--effort", "exhaustive")
         self.sql("UPDATE winners SET scale = scale + 1e-7")

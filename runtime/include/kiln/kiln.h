@@ -12,7 +12,7 @@
 extern "C" {
 #endif
 
-#define KILN_VERSION "0.1.0"
+#define KILN_VERSION "0.2.0"
 #define KILN_API __attribute__((visibility("default")))
 
 /* The version of the library that was loaded, which may be later than KILN_VERSION. */
@@ -106,7 +106,8 @@ typedef struct kiln_options {
     const char *database; /* the user's file, in place of $KILN_DB; "" keeps nothing on disk */
     const char *shipped;  /* read-only databases, colon-separated, before $KILN_DB_PATH */
     const char *op_path;  /* folders of ops, colon-separated, before $KILN_OP_PATH */
-    double tune_seconds; /* a miss's in the tune mode (0 is 2), and else a plan's (0 is no limit) */
+    double tune_seconds;  /* limits a search: each miss's in the tune mode, where 0 is 2 s, and
+                           * kiln_plan_create's in the background mode, where 0 is no limit */
     kiln_mode mode;
     int32_t validate;      /* check the data in tensors first; synchronises the stream */
     int32_t deterministic; /* rule out configs whose bits may vary from run to run */
@@ -220,8 +221,9 @@ KILN_API void kiln_plan_destroy(kiln_plan *plan);
 KILN_API kiln_status kiln_plan_workspace(const kiln_plan *plan, const kiln_arg *args, size_t count,
                                          size_t *bytes);
 
-/* Checks the arguments and launches. Never allocates or locks, and waits only to report bad data,
- * so it is safe in graph capture. The workspace is aligned to 256 bytes and may hold anything. */
+/* Checks the arguments and launches. On a GPU it never allocates or locks, and waits only to report
+ * bad data, so it is safe in graph capture. The workspace is aligned to 256 bytes and may hold
+ * anything. */
 KILN_API kiln_status kiln_launch(const kiln_plan *plan, const kiln_arg *args, size_t count,
                                  void *workspace, size_t bytes, kiln_stream stream);
 
