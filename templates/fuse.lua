@@ -1,5 +1,6 @@
 -- fuse: an array expression, written in Lua, as a kernel. docs/fuse.md has the vocabulary, and lib/fuse/ the work.
 local attributes = require "lib.fuse.attributes"
+local dimensions = require "lib.fuse.dimensions"
 local lists = require "lib.lists"
 local saved = require "lib.fuse.saved"
 local signature = require "lib.fuse.signature"
@@ -7,7 +8,7 @@ local standalone = require "lib.fuse.standalone"
 
 local op = standalone.op "An array expression as one kernel"
 
-op.attributes = { standalone.fn, standalone.dtype, attributes.inputs, attributes.graph }
+op.attributes = { standalone.fn, attributes.dtype, attributes.inputs, attributes.graph }
 op.saved = saved.NAMES
 
 ---Whether no thread reads an element that another writes, were the output one of the inputs.
@@ -19,7 +20,7 @@ local function works_in_place(g)
 end
 
 function op.specialize(asked)
-    local fusion, dims = standalone.infer(asked, {
+    local fusion, dims = dimensions.infer(asked, {
         expression = assert(signature.expression(asked, "fn", "copy")), taken = saved.NAMES,
         is_input = function(name) return not lists.has(saved.NAMES, name) end,
     })

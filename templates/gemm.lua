@@ -33,7 +33,7 @@ end
 
 function op.specialize(asked, bind)
     attributes.check_hooks(asked, { "prologue", "epilogue" })
-    local leading = batch.dims(asked, "a")
+    local leading = batch.dims(asked)
     local sized = {
         dims = lists.join(leading, batch.MATRIX_DIMS),
         tensors = function(p) return { batch.tensor(p, "a", leading, "M, K"), batch.weight(p, "b", leading) } end,

@@ -22,7 +22,7 @@ local function step(op, p, rename)
     return { op, names = names }
 end
 
----What a fully connected product saves spares its backward op the product. A scale would lose the digits of f64.
+---With its output and scale saved, the backward op need not repeat the product. scale is f32, so f64 saves nothing.
 local function saves(p, connected)
     return connected and p.normalize and p.dtype ~= "f64" and { "output", "scale" } or nil
 end

@@ -55,9 +55,7 @@ function engines.mma(r, tile_m, tile_n)
         warp_m = warp_m, warp_n = warp_n, registers = mma_sync.registers(r.unit, warp_m, warp_n) + LOADER_REGISTERS,
     }
     s.shared = s.stages * (tile_m + tile_n) * s.row_bytes
-    local fits, why = block.fits(r.p.target, s)
-    s.resident = block.resident(r.p.target, s)
-    return fits and s or nil, why
+    return block.fit(r.p.target, s)
 end
 
 ---@param r Recipe

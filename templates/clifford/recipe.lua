@@ -5,6 +5,8 @@ local arithmetic = require "clifford.arithmetic"
 local expr = require "lib.expr"
 local layout = require "clifford.layout"
 local matrix = require "lib.gemm.matrix"
+local only = require "lib.only"
+local precision = require "lib.gemm.precision"
 local signature = require "clifford.signature"
 local transpose = require "clifford.transpose"
 
@@ -135,7 +137,7 @@ end
 local function new(p)
     local rows = layout.rows(p)
     local r = setmetatable({
-        p = p, algebra = algebra_of(p), unit = p.tf32 and "tf32" or p.dtype, rows = rows, steps = {}, knobs = {},
+        p = p, algebra = algebra_of(p), unit = precision.unit(p), rows = rows, steps = {}, knobs = {},
         buffers = {}, copies = {}, pass = { first = 0, rows = rows, capacity = rows, opens = true, closes = true },
     }, Recipe)
     for name, tensor in pairs(p.blades == "last" and p.tensors or {}) do
@@ -165,10 +167,7 @@ function recipe.new(knobs, write)
     local space = { knobs = {} }
     for _, group in ipairs(knobs) do
         for _, knob in ipairs(group) do
-            local function is_read(c, p)
-                return recipe_for(p).knobs[knob[1]] ~= nil and (not knob.when or knob.when(c, p))
-            end
-            table.insert(space.knobs, { knob[1], knob[2], doc = knob.doc, when = is_read })
+            table.insert(space.knobs, only(knob, function(_, p) return recipe_for(p).knobs[knob[1]] ~= nil end))
         end
     end
 

@@ -170,9 +170,7 @@ local function derive(target, program, c)
     -- A column that needs more registers than a thread can have must spill.
     local registers = program.registers.fixed + c.per_thread * program.registers.each
     s.registers = c.per_thread == 1 and math.min(registers, 255) or registers
-    local fits, why = block.fits(target, s)
-    s.resident = block.resident(target, s)
-    return fits and s or nil, why
+    return block.fit(target, s)
 end
 
 ---Cycles, which decide the default config and the order of the search, and nothing else. The constants come from a
@@ -268,8 +266,8 @@ local function launch(plan, program, s, pass)
     scope:argument("rows", pass.rows)
     scope:argument("resumes", pass.opens and 0 or 1)
     scope:argument("parts", parts)
-    plan:include(require "lib.row_block")
-    if s.cluster > 1 then plan:include(require "lib.exchange") end
+    plan:include(require "clifford.row_block")
+    if s.cluster > 1 then plan:include(require "clifford.exchange") end
     if s.twice and pass.opens then
         plan:buffer(program.name .. "_slices", "f32", pass.capacity * s.slices * program.statistics)
     end

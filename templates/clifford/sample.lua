@@ -4,6 +4,7 @@ local cuda = require "lib.template"
 local layout = require "clifford.layout"
 local lists = require "lib.lists"
 local numbers = require "clifford.numbers"
+local precision = require "lib.gemm.precision"
 local signature = require "clifford.signature"
 local tolerances = require "lib.tolerances"
 local traffic = require "lib.traffic"
@@ -61,7 +62,7 @@ local function tolerance(by_unit)
         for _, extent in ipairs(tensor.shape) do
             count = count * (type(extent) == "number" and extent or FEW)
         end
-        return by_unit[p.tf32 and "tf32" or p.dtype] * math.max(FEW / count, 1) ^ 0.5
+        return by_unit[precision.unit(p)] * math.max(FEW / count, 1) ^ 0.5
     end
 end
 
@@ -82,7 +83,7 @@ function sample.cost(multiply_adds)
             return {
                 flops = 2.0 * passes * layout.rows(p) * multiply_adds(p, algebra_of(p)),
                 bytes = traffic.of_tensors(p),
-                unit = matrices and (p.tf32 and "tf32" or p.dtype) or numbers.real(p),
+                unit = matrices and precision.unit(p) or numbers.real(p),
             }
         end,
     }

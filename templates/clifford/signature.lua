@@ -98,7 +98,7 @@ function signature.dims(p)
     return lists.join(signature.pointwise_dims(p), { outputs })
 end
 
----Whether the op multiplies multivectors, as all but the linear ones do.
+---Whether the op multiplies multivectors, as the products and the layer do.
 ---@param p Problem
 ---@return boolean
 function signature.has_product(p) return p.has.y or p.has.linear_weight or false end

@@ -6,6 +6,7 @@ local engine = require "lib.gemm.engine"
 local estimate = require "clifford.tiled_estimate"
 local lists = require "lib.lists"
 local numbers = require "clifford.numbers"
+local only = require "lib.only"
 local signature = require "clifford.signature"
 local tiled = require "clifford.tiled"
 
@@ -87,22 +88,22 @@ return function(write, staged)
         when = function(_, p) return not has_recipe(p) or has_engine(p) end,
     } }
     for _, knob in ipairs(lists.filter(recipe_knobs, function(knob) return knob ~= recipe_engine end)) do
-        local function is_read(c, p) return not is_tiled(c) and has_recipe(p) and knob.when(c, p) or false end
-        table.insert(space.knobs, { knob[1], knob[2], doc = knob.doc, when = is_read })
+        table.insert(space.knobs, only(knob, function(c, p) return not is_tiled(c) and has_recipe(p) end))
     end
     space.knobs = lists.join(space.knobs, KNOBS)
 
     function space.legal(p, c)
         if not is_tiled(c) then
-            if not has_recipe(p) then return false, "f64, tangents and maps=all take engine=fused or phased" end
+            if not has_recipe(p) then
+                return false, "f64, tangents, maps=all, and blades last with no matrix product are fused or phased"
+            end
             return assert(staged).space.legal(p, c)
         elseif has_recipe(p) and (c.engine == "phased" or math.max(p.F, rawget(p, "Fo") or 0) > NARROW) then
             return false, "engine=mma serves this better"
         elseif (rawget(c, "planes") or 1) // 2 * #algebra_of(p).blades >= #algebra_of(p).planes then
             return false, "a smaller array holds all planes"
         end
-        local s, why = derive(p, c)
-        return s ~= nil, why
+        return derive(p, c)
     end
 
     ---A recipe's estimate is fitted to timings and a program's is not, so a search must try both: fused configs rank

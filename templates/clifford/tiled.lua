@@ -132,9 +132,8 @@ function tiled.derive(program, c)
     -- A feature that needs more registers than a thread can have must spill.
     local words = real_size(program) // 4 * (program.dual and 2 or 1)
     s.registers = math.min(math.max(48 + words * program.live * program.blades, program.multiplies and 96 or 0), 255)
-    local fits, why = block.fits(target, s)
+    local fits, why = block.fit(target, s)
     if not fits then return nil, why end
-    s.resident = block.resident(target, s)
     local room = TOTALS_BYTES // math.max(s.sizes.totals * real_size(program), 1)
     s.most_workers = math.max(math.min(target.multiprocessors * s.resident, room), 1)
     return s

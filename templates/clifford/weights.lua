@@ -14,7 +14,7 @@ local KERNEL = cuda [[
     const i64 item = i64(blockIdx.x) * blockDim.x + threadIdx.x, tile = item / (tile_n * slices);
     const u32 slice = item % slices, own_column = item / slices % tile_n;
 
-    // It needs nothing from the kernels before it. Those after it do, and count on it to outlast them.
+    // PDL: it overlaps the kernel before. Its last block awaits that one, so to await this kernel is to await both.
     let_next_start();
     if (blockIdx.x == gridDim.x - 1) await_previous();
     if (tile >= ${spec.tiles}) return;

@@ -190,8 +190,8 @@ local function specialized(scope, spec, holes)
         each_tile = function(body) return EACH_MATRIX { matrices = holes.matrices, body = body } end,
         load = {
             LOCATE_K,
-            tma.load(scope, s, "a", { matrix = spec.input, plane = "inputs[link]", k = "k" }),
-            tma.load(scope, s, "b", { matrix = spec.grad_output, plane = "outputs[link]", k = "k" }),
+            tma.load(scope, s, "a", { matrix = spec.input, plane = "inputs[link]" }),
+            tma.load(scope, s, "b", { matrix = spec.grad_output, plane = "outputs[link]" }),
         },
         start = epilogue_of(scope, { output = holes.parts, adds = "resumes" }).code,
         epilogue = "epilogue(acc[slab], work, row_of, work.column);",

@@ -1,7 +1,7 @@
 -- How references and validation look voxels up: in chained buckets, which share nothing with the fast
 -- kernels' table.
-local compact = require "conv.compact"
 local cuda = require "lib.template"
+local voxel = require "conv.voxel"
 
 local CHAINS = cuda [[
     __device__ i64 bucket(Point p, i64 buckets) {
@@ -47,7 +47,7 @@ return function(plan, spec)
     spec = spec or {}
     local rows, coords = spec.rows or plan.p.N, spec.buffer and ("{%s, {4, 1}}"):format(spec.buffer) or "coords"
     local width = spec.buffer and 4 or plan.p.tensors.coords.shape[2]
-    plan:include(compact.point)
+    plan:include(voxel.POINT)
     plan:include(CHAINS { cell = table.concat(spec.cell or { 1, 1, 1 }, ", "), width = width })
     plan:argument("chained", rows)
     plan:buffer("head", "i32", rows + 1)

@@ -4,6 +4,7 @@ local cuda = require "lib.template"
 local expr = require "lib.expr"
 local limits = require "conv.limits"
 local scan = require "lib.scan"
+local voxel = require "conv.voxel"
 
 ---@class Compaction Items are numbered by `plane` and `item`, and go in that order.
 ---@field items Int in a plane
@@ -19,41 +20,6 @@ local scan = require "lib.scan"
 local compact = {}
 
 local COMPLAINT = "more voxels than the capacity holds: raise that"
-
-compact.voxel = cuda [[
-    struct Voxel {
-        i32 batch, x, y, z;
-
-        template <int width, int vector> static __device__ __forceinline__ Voxel read(const i32* rows, i64 row) {
-            i32 at[4] = {};
-            #pragma unroll
-            for (int d = 0; d < width; d += vector) {
-                const auto part = load<Vector<i32, vector>>(rows + row * width + d);
-                #pragma unroll
-                for (int i = 0; i < vector; i++) at[4 - width + d + i] = part[i];
-            }
-            return {at[0], at[1], at[2], at[3]};
-        }
-
-        __device__ __forceinline__ bool operator==(Voxel v) const {
-            return ((batch ^ v.batch) | (x ^ v.x) | (y ^ v.y) | (z ^ v.z)) == 0;
-        }
-    };
-]]
-
-compact.point = cuda [[
-    struct Point {
-        i64 at[4];  // batch, x, y, z
-        template <int width> static __device__ Point read(View<const i32, 2> rows, i64 row) {
-            return {{width == 4 ? rows(row, 0) : 0, rows(row, width - 3), rows(row, width - 2), rows(row, width - 1)}};
-        }
-    };
-]]
-
----The function that reads a row of a tensor of coordinates as a Voxel.
----@param tensor Tensor
----@return string
-function compact.reader(tensor) return ("Voxel::read<%d, %d>"):format(tensor.shape[2], tensor.width) end
 
 ---@param default integer|fun(p: Problem): integer
 ---@param ragged integer
@@ -132,7 +98,7 @@ function compact.plan(plan, spec)
         plan:kernel { name = name, grid = { blocks, holes.planes }, block = threads, shared = 32 * 4, body = body }
     end
     declare_overflow(plan)
-    plan:include(compact.voxel)
+    plan:include(voxel.VOXEL)
     plan:include(scan.code)
     plan:argument("blocks", blocks)
     plan:buffer("is_chosen", "u8", holes.planes * spec.items)
@@ -161,7 +127,7 @@ local REFERENCE = cuda [[
 ]]
 
 local function flag(plan, spec, holes)
-    plan:include(compact.point)
+    plan:include(voxel.POINT)
     plan:argument("items", spec.items)
     plan:buffer("is_chosen", "u8", holes.planes * spec.items)
     plan:loop {

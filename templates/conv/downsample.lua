@@ -6,6 +6,7 @@ local cuda = require "lib.template"
 local hash_table = require "conv.hash_table"
 local limits = require "conv.limits"
 local sample_voxels = require "conv.sample_voxels"
+local voxel = require "conv.voxel"
 local window = require "conv.window"
 
 local op = { api = 1, doc = "The voxels of a coarser grid, for a strided convolution's outputs" }
@@ -37,7 +38,7 @@ local CELL = cuda [[
 ]]
 
 function op.plan(plan, p, c)
-    hash_table.insert(plan, c, { key = CELL { p = p, read = compact.reader(p.tensors.coords) } })
+    hash_table.insert(plan, c, { key = CELL { p = p, read = voxel.reader(p.tensors.coords) } })
     compact.plan(plan, {
         items = p.N, chosen = hash_table.lowest "item" .. " == item", voxel = "key_of(coords, item)", block = c.block,
     })

@@ -29,8 +29,8 @@ function op.tensors(p)
     })
 end
 
--- For the input's gradient: that the map is its own transpose, or else any transpose that is at hand, and the repeats
--- among the outputs.
+-- For the input's gradient. `submanifold`: the map is its own transpose. `transposed` and `transposed_schedule`: else
+-- one that is at hand. `out_repeats`: the repeated voxels among the outputs.
 op.hints = { "submanifold", "transposed", "transposed_schedule", "out_repeats" }
 op.autocast, op.saved = true, { saved.SUMS }
 

@@ -100,10 +100,7 @@ end
 return function(cast)
     local space = { version = 2, knobs = KNOBS }
 
-    function space.legal(p, c)
-        local s, why = derive(p, c, cast(p))
-        return s ~= nil, why
-    end
+    function space.legal(p, c) return derive(p, c, cast(p)) end
 
     function space.estimate(p, c) return estimate(p, c, cast(p)) end
 

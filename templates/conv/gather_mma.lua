@@ -110,9 +110,7 @@ return {
             shared = c.stages * (c.tile_m + c.tile_n) * row_bytes + block_map.bytes(p, c.tile_m) + 32,
             registers = mma_sync.registers(layer.unit(p), warp_m, warp_n) + LOADER_REGISTERS,
         }
-        local fits, why = block.fits(p.target, s)
-        s.resident = block.resident(p.target, s)
-        return fits and s or nil, why
+        return block.fit(p.target, s)
     end,
 
     wave = function(p, c, g, s, taps, blocks)

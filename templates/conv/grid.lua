@@ -1,9 +1,9 @@
 -- What the ops between voxels and a dense tensor have in common.
-local compact = require "conv.compact"
 local cuda = require "lib.template"
 local expr = require "lib.expr"
 local limits = require "conv.limits"
 local traffic = require "lib.traffic"
+local voxel = require "conv.voxel"
 
 local grid = {}
 
@@ -74,11 +74,11 @@ local KERNEL = cuda [[
 ---@param move Text
 function grid.plan(plan, name, move)
     local p = plan.p
-    plan:include(compact.voxel)
+    plan:include(voxel.VOXEL)
     plan:fault("outside", { tensor = "coords", complaint = "has a voxel that " .. OUTSIDE })
     plan:kernel {
         name = name, grid = expr.ceil_div(p.N * p.C, THREADS), block = THREADS,
-        body = KERNEL { p = p, read = compact.reader(p.tensors.coords), move = move },
+        body = KERNEL { p = p, read = voxel.reader(p.tensors.coords), move = move },
     }
 end
 
@@ -116,6 +116,6 @@ function grid.validate(plan)
 end
 
 ---@type CostSpec
-grid.cost = { cold = true, work = function(p) return { flops = 0, bytes = traffic.of_tensors(p) } end }
+grid.cost = { cold = true, work = traffic.work }
 
 return grid

@@ -3,6 +3,7 @@
 local errors = require "lib.errors"
 local limits = require "conv.limits"
 local lists = require "lib.lists"
+local only = require "lib.only"
 
 local groups = {}
 
@@ -39,10 +40,7 @@ end
 ---@return Space
 ---@return fun(plan: Plan, p: Problem, c: Config)
 function groups.either(space, tiled, direct)
-    local function for_tiles(knob)
-        local function when(c, p) return groups.are_tiled(p) and (not knob.when or knob.when(c, p)) end
-        return { knob[1], knob[2], doc = knob.doc, when = when }
-    end
+    local function for_tiles(knob) return only(knob, function(_, p) return groups.are_tiled(p) end) end
     return {
         version = space.version,
         knobs = lists.map(space.knobs, for_tiles),

@@ -1,9 +1,9 @@
 -- The voxels of a frame by open addressing. A slot holds the number of an item, such as a row of coords, and a probe
 -- compares whole coordinates, so there is no packed key for a large one to overflow. The bits that the number leaves
 -- free hold a tag from the hash, by which a probe passes other voxels without reading their coordinates.
-local compact = require "conv.compact"
 local cuda = require "lib.template"
 local expr = require "lib.expr"
+local voxel = require "conv.voxel"
 
 local TABLE = cuda [[
     constexpr u32 vacant = ~0u;
@@ -140,8 +140,8 @@ end
 function hash_table.insert(plan, c, items)
     local p = plan.p
     local slots = expr.min(expr.ceil_pow2((items.distinct or p.N) * c.slack), 1 << 32) -- always more than the voxels
-    plan:include(compact.voxel)
-    plan:include(TABLE { key = items.key or ("return %s(coords, item);"):format(compact.reader(p.tensors.coords)) })
+    plan:include(voxel.VOXEL)
+    plan:include(TABLE { key = items.key or ("return %s(coords, item);"):format(voxel.reader(p.tensors.coords)) })
     plan:buffer("slots", "u32", slots)
     plan:argument("last_slot", slots - 1)
     -- No row's number is all ones, so a filled slot never reads as `vacant`.

@@ -1,13 +1,13 @@
 -- conv.neighbors: tap v = (a * ky + b) * kz + c of output row m is the input row of the same batch at the other end of
 -- that tap. window.lua has the geometry.
 local chain_voxels = require "conv.chains"
-local compact = require "conv.compact"
 local cuda = require "lib.template"
 local expr = require "lib.expr"
 local hash_table = require "conv.hash_table"
 local limits = require "conv.limits"
 local merge = require "conv.merge"
 local sample_voxels = require "conv.sample_voxels"
+local voxel = require "conv.voxel"
 local window = require "conv.window"
 
 local op = { api = 1, doc = "The neighbour map of a set of voxels" }
@@ -83,7 +83,7 @@ function op.plan(plan, p, c)
         shared = 4 * c.block * run,
         body = LOOK_UP {
             taps = window.taps(p), rows = tostring(outputs.shape[1]), outputs = outputs.name,
-            read = compact.reader(outputs), run = run, stacked = p.kernel[3] // run, table = hash_table.cuda(),
+            read = voxel.reader(outputs), run = run, stacked = p.kernel[3] // run, table = hash_table.cuda(),
         },
     }
 end

@@ -1,5 +1,5 @@
--- What conv.batch_norm and its gradient have in common. Each makes three launches: blocks add up two sums for every
--- channel over their rows, a warp for each channel adds those parts, and a last pass maps the rows.
+-- What conv.batch_norm and its gradient have in common. Where sums are needed there are three launches: blocks add up
+-- two for every channel over their rows, a warp for each channel adds those parts, and a last pass maps the rows.
 local cuda = require "lib.template"
 local errors = require "lib.errors"
 local expr = require "lib.expr"
@@ -251,6 +251,6 @@ norm.space = { version = 1, knobs = {} }
 norm.tolerance = tolerances.SUMMED
 
 ---@type CostSpec
-norm.cost = { cold = true, work = function(p) return { flops = 0, bytes = traffic.of_tensors(p) } end }
+norm.cost = { cold = true, work = traffic.work }
 
 return norm

@@ -33,9 +33,7 @@ function ENGINES.mma(p, c, pair_bytes)
         shared = c.stages * c.tile_k * (c.tile_m + c.tile_n) * p.tensors.input.size + pair_bytes,
         registers = mma_sync.registers(layer.unit(p), warp_m, warp_n) + LOADER_REGISTERS,
     }
-    local fits, why = block.fits(p.target, s)
-    s.resident = block.resident(p.target, s)
-    return fits and s or nil, why
+    return block.fit(p.target, s)
 end
 
 function ENGINES.wgmma(p, c, pair_bytes)

@@ -89,6 +89,6 @@ function pooling.plan(plan, spec)
 end
 
 ---@type CostSpec
-pooling.cost = { cold = true, work = function(p) return { flops = 0, bytes = traffic.of_tensors(p) } end }
+pooling.cost = { cold = true, work = traffic.work }
 
 return pooling

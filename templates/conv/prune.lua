@@ -2,6 +2,7 @@
 local compact = require "conv.compact"
 local limits = require "conv.limits"
 local sample_voxels = require "conv.sample_voxels"
+local voxel = require "conv.voxel"
 
 local op = { api = 1, doc = "The voxels that a mask keeps" }
 
@@ -21,9 +22,9 @@ op.tensors = {
 op.space = { version = 1, knobs = {} }
 
 function op.plan(plan, p)
-    local voxel = compact.reader(p.tensors.coords) .. "(coords, item)"
+    local read = voxel.reader(p.tensors.coords) .. "(coords, item)"
     compact.plan(plan, {
-        items = p.N, chosen = ("keep[item] && %s.batch >= 0"):format(voxel), voxel = voxel,
+        items = p.N, chosen = ("keep[item] && %s.batch >= 0"):format(read), voxel = read,
         note = "neighbor[place] = item;", pad = "neighbor[place] = -1;",
     })
 end

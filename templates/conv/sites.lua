@@ -6,6 +6,7 @@ local cuda = require "lib.template"
 local hash_table = require "conv.hash_table"
 local limits = require "conv.limits"
 local sample_voxels = require "conv.sample_voxels"
+local voxel = require "conv.voxel"
 local window = require "conv.window"
 
 local op = { api = 1, doc = "The voxels that a regular or a generative convolution reaches" }
@@ -69,10 +70,10 @@ function op.plan(plan, p)
     local bits, taps = row_bits(p), window.taps(p)
     local item = ("(u32(plane) << %d | item)"):format(bits)
     plan:fault("beyond", { tensor = "coords", complaint = BEYOND })
-    plan:include(compact.voxel)
+    plan:include(voxel.VOXEL)
     plan:include(window.across(p, p.transposed))
     hash_table.insert(plan, CONFIG, {
-        key = KEY { kz = p.kernel[3], read = compact.reader(p.tensors.coords), bits = bits }, screen = SCREEN,
+        key = KEY { kz = p.kernel[3], read = voxel.reader(p.tensors.coords), bits = bits }, screen = SCREEN,
         planes = taps, item = ("blockIdx.y << %d | row"):format(bits), distinct = p.N * reach(p),
     })
     compact.plan(plan, {
@@ -95,7 +96,7 @@ local CANDIDATES = cuda [[
 ]]
 
 local function candidates(plan, p)
-    plan:include(compact.point)
+    plan:include(voxel.POINT)
     plan:buffer("candidates", "i32", 4 * window.taps(p) * p.N)
     plan:buffer("is_beyond", "u8", p.N)
     plan:fill("is_beyond", 0)

@@ -63,6 +63,6 @@ function op.validate(plan)
     plan:rule { tensor = "point_voxel", over = { "n < N" }, broken = broken, complaint = COMPLAINT }
 end
 
-op.cost = { work = function(p) return { flops = 0, bytes = traffic.of_tensors(p) } end }
+op.cost = { work = traffic.work }
 
 return op

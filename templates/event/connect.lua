@@ -36,6 +36,6 @@ op.reference = op.plan -- the generator is its own definition
 
 function op.sample() end
 
-op.cost = { work = function(p) return { flops = 0, bytes = traffic.of_tensors(p) } end }
+op.cost = { work = traffic.work }
 
 return op

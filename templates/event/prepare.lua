@@ -84,6 +84,6 @@ op.reference, op.validate = layout.reference, targets.validate
 
 function op.sample(plan) sample.inputs(plan) end
 
-op.cost = { cold = true, work = function(p) return { flops = 0, bytes = traffic.of_tensors(p) } end }
+op.cost = { cold = true, work = traffic.work }
 
 return op

@@ -12,7 +12,7 @@ local slice = require "event.slice"
 local sums = require "event.sums"
 local walk = require "event.walk"
 
-local mail = {}
+local mail = { MODEST_WORKSPACE = 1 << 28 } -- mail that needs more than this, and than the table, is ranked last
 
 local HEADROOM = 4
 local MOST_HITS = { [0] = 16, [4] = 12, [8] = 4 } -- in 64 registers, by the bytes of an amount

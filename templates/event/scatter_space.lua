@@ -1,17 +1,15 @@
--- The configs of the scatters, and their ranking.
+-- The configs of the scatters, and which are legal.
 local dtype = require "lib.dtype"
 local expr = require "lib.expr"
-local fitted = require "lib.fitted"
-local generator = require "event.generator"
 local layout = require "event.layout"
 local machine = require "event.machine"
 local mail = require "event.scatter_mail"
+local microseconds = require "event.scatter_estimate"
 local signature = require "event.signature"
-local slices = require "event.scatter_slices"
 local slice = require "event.slice"
+local slices = require "event.scatter_slices"
 local spike_list = require "event.spike_list"
 local sums = require "event.sums"
-local sample = require "event.sample"
 local walk = require "event.walk"
 local walk_space = require "event.walk_space"
 local wiring = require "event.wiring"
@@ -20,7 +18,6 @@ local space = {}
 
 local MOST_SLICES, NARROWEST_SLICE, SMALLEST_PART = 128, 32, 256 -- a knob's value, targets, and synapses
 local SHORT_ROW = 8 -- synapses
-local MODEST_WORKSPACE = 1 << 28 -- mail that needs more than this, and than the table, is ranked last
 
 local function is_sliced(c) return c.strategy ~= "rows" and c.strategy ~= "atomic" end
 
@@ -91,7 +88,7 @@ function space.shape(p, c)
     if c.parts > 1 and c.parts * SMALLEST_PART > wiring.synapses(p) then return nil, "its parts are too small" end
     local found = c.parts <= most and rough or shape(p, c, count, most)
     if by_mail and found.sending > p.target.shared_per_block then return nil, "a packet is too large" end
-    if by_mail and wiring.is_drawn(p) and 1.0 * found.senders * found.room * found.packet > MODEST_WORKSPACE then
+    if by_mail and wiring.is_drawn(p) and 1.0 * found.senders * found.room * found.packet > mail.MODEST_WORKSPACE then
         return nil, "its mail would take the memory that drawing the targets saves"
     end
     return found
@@ -103,99 +100,14 @@ local function legal(p, c)
     if (rawget(c, "width") or 1) > signature.widest(p, "weight") then return false, "the rows are not so aligned" end
     if c.strategy == "ordered" and sums.are_counts(p) then return false, "counts need no order" end
     if not is_sliced(c) or signature.is_unconnected(p) then return true end
-    local shape, why = space.shape(p, c)
-    return shape ~= nil, why
+    return space.shape(p, c)
 end
 
 local function repeatable(p, c) return sums.are_counts(p) or c.strategy == "ordered" end
 
----The loads that a block waits for in turn, and the time that it is busy, to walk its part of the table.
-local function walking(p, w)
-    local bytes = signature.synapse_bytes(p)
-    local spikes = p.n_pre * p.tensors.spikes.size / w.teams
-    local synapses = w.synapses * w.skew
-    local turns = math.max(math.ceil(synapses / (w.threads * w.depth * w.width)), w.rounds)
-    local looking = synapses * (1 + 1 / w.width) / machine.SYNAPSES
-    if wiring.is_ragged(p) then
-        local rows = w.synapses * w.members / w.row
-        turns = turns + math.max(math.ceil(rows / w.capacity), w.rounds)
-        looking = looking + synapses / w.width / machine.SEARCHES + rows / machine.SCATTERED_READS
-    elseif wiring.is_drawn(p) then
-        turns, looking = 0, looking + synapses * generator.time(p)
-    end
-    return w.rounds + turns, (2 * spikes + synapses * bytes) / machine.BYTES + looking
-end
-
-local function estimate_slices(p, c, s, size, adding)
-    local w, waits, busy = s.walk, walking(p, s.walk)
-    if rawget(c, "sorted") then
-        local each = p.shared and 2 or signature.synapse_bytes(p)
-        local bytes = w.synapses * (each / s.slices + 96 / p.n_conn) + 2 * p.n_pre * p.tensors.spikes.size / w.teams
-        local pieces = w.synapses * (1 / s.slices / 6 + 1 / p.n_conn)
-        waits = w.rounds + 2 * math.max(math.ceil(pieces / (4 * w.threads)), w.rounds)
-        busy = bytes / machine.BYTES + w.synapses / s.slices / machine.SYNAPSES
-    elseif c.strategy == "ordered" then
-        waits = waits + w.synapses / 32 * 0.1
-    end
-    local time = machine.kernel(p.target, {
-        blocks = p.B * s.slices * s.parts, threads = w.threads, shared = s.shared, waits = waits,
-        busy = busy + w.synapses * w.skew / s.slices / adding
-            + (0.5 + 1 / s.cluster) * s.range * size / machine.BYTES,
-    })
-    local partials = s.parts // s.cluster
-    if s.cluster > 1 then time = time + fitted(1.8) * machine.LATENCY + s.range * size / machine.BYTES end
-    return time + (partials > 1 and machine.pass(p.target, 1.0 * p.B * partials * p.n_post * size) or 0)
-end
-
-local function estimate_mail(p, m, size, adding)
-    local w, waits, busy = m.walk, walking(p, m.walk)
-    local letter, turns = m.packet / m.letters, math.ceil(w.synapses / m.letters)
-    local received = w.synapses * m.senders / m.slices
-    local table_bytes = 1.0 * wiring.synapses(p) * wiring.index_bytes(p)
-    if 1.0 * p.B * m.senders * m.room * m.packet > math.max(table_bytes, MODEST_WORKSPACE) then return math.huge end
-    return machine.kernel(p.target, {
-        blocks = p.B * m.senders, threads = w.threads, shared = m.sending, waits = waits + turns,
-        busy = busy + w.synapses * w.skew * (3 / machine.SHARED_ATOMICS.u32 + letter / machine.BYTES),
-    }) + machine.kernel(p.target, {
-        blocks = p.B * m.slices, threads = w.threads, shared = m.shared,
-        -- A warp takes a few senders at a time.
-        waits = turns * (1 + m.letters / m.slices / 4096 + fitted(9.7) * m.senders / w.threads),
-        busy = received * (1 / adding + letter / machine.BYTES) + 1.5 * m.range * size / machine.BYTES,
-    })
-end
-
----The time of the atomics in global memory, and of the passes over their sums.
-local function adding_globally(p, size)
-    local hits, passes = p.B * sample.rate(p) * p.n_pre * wiring.row(p), sums.in_place(p) and 1 or 2
-    return hits / machine.GLOBAL_ATOMICS + passes * machine.pass(p.target, 1.0 * p.B * p.n_post * size)
-end
-
-local function estimate_atomic(p, c, size)
-    local w = walk_space.shape(p, c)
-    local waits, busy = walking(p, w)
-    busy = busy + w.synapses * w.skew / machine.SCATTERED_READS
-    return adding_globally(p, size) + machine.kernel(p.target, {
-        blocks = p.B * w.parts, threads = w.threads, shared = w.shared, waits = waits, busy = busy,
-    })
-end
-
-local function estimate_rows(p, c, size)
-    local in_turn = c.lanes == 1 and 1 or 1 + fitted(47) * sample.rate(p)
-    return adding_globally(p, size)
-        + machine.kernel(p.target, {
-            blocks = math.ceil(p.B * p.n_pre / c.block), threads = c.block, shared = 0, busy = 0,
-            waits = 1 + in_turn * math.ceil(p.n_conn / (4 * c.lanes * c.width)),
-        })
-end
-
 local function estimate(p, c)
     if signature.is_unconnected(p) then return 0 end
-    local size, adding = dtype.size[sums.type(p)], machine.SHARED_ATOMICS[sums.type(p)]
-    if rawget(c, "adder") == "exchange" then adding = 2 * adding end
-    if c.strategy == "rows" then return estimate_rows(p, c, size) end
-    if c.strategy == "atomic" then return estimate_atomic(p, c, size) end
-    local shape = space.shape(p, c)
-    return c.strategy == "mail" and estimate_mail(p, shape, size, adding) or estimate_slices(p, c, shape, size, adding)
+    return microseconds(p, c, is_sliced(c) and space.shape(p, c) or nil)
 end
 
 ---@return Space

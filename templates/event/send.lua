@@ -1,6 +1,7 @@
 -- event.send: a scatter with a delay on each synapse. A hit goes to the slot of the ring in which it is due, by an
 -- atomic in global memory: a ring is far larger than shared memory, and a step touches little of it.
 local cuda = require "lib.template"
+local only = require "lib.only"
 local pieces = require "event.pieces"
 local ring = require "event.ring"
 local sample = require "event.sample"
@@ -36,7 +37,7 @@ end
 
 local function is_atomic(c) return c.strategy == "atomic" end
 
-local function only_atomic(knob) return { knob[1], knob[2], doc = knob.doc, when = is_atomic } end
+local function only_atomic(knob) return only(knob, is_atomic) end
 
 op.space = {
     version = 1,

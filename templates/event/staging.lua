@@ -49,13 +49,16 @@ end
 ---@param p Problem
 ---@param c Config
 ---@return boolean
----@return string why not
+---@return string? why not
 function staging.legal(p, c)
     if c.sharing > 1 and not signature.is_batched(p) then return false, "there is no batch" end
     if rawget(c, "sorted") and layout.bins(p).count == 0 then return false, "the layout has no bins" end
     local slices, range = slicing(p, c)
-    local fits = c.strategy == "direct" or range * p.tensors.post.size <= p.target.shared_per_block
-    return signature.is_unconnected(p) or fits and slices <= MOST_SLICES, "post would take too many slices"
+    if signature.is_unconnected(p) then return true end
+    if c.strategy ~= "direct" and range * p.tensors.post.size > p.target.shared_per_block then
+        return false, "a slice does not fit in shared memory"
+    end
+    return slices <= MOST_SLICES, "post would take too many slices"
 end
 
 ---@class Staging

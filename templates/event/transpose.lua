@@ -121,6 +121,6 @@ function op.sample(plan) sample.inputs(plan) end
 
 op.validate = targets.validate
 
-op.cost = { cold = true, work = function(p) return { flops = 0, bytes = traffic.of_tensors(p) } end }
+op.cost = { cold = true, work = traffic.work }
 
 return op

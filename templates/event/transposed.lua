@@ -40,7 +40,7 @@ end
 local TRANSPOSED = cuda [[
     constexpr u32 synapses = ${synapses};
 
-    // The places of some of the network's own rows.
+    // A range of positions in `indices`.
     struct Row {
         ${offset} begin, end;
 

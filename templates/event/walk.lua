@@ -1,6 +1,6 @@
 -- How the blocks of a kernel share out the synapses of the neurons that fired.
 --
--- The `parts` form teams, which take the neurons in turns of 128 bytes. Every member of a team lists the same spikes,
+-- The `parts` form teams, which take the neurons in turns of 8 vectors. Every member of a team lists the same spikes,
 -- and then takes its share of their synapses, so that few long rows still spread evenly. The order is fixed.
 local cuda = require "lib.template"
 local expr = require "lib.expr"

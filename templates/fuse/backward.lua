@@ -2,6 +2,7 @@
 -- them, and they are then fused as any expression is.
 local attribute = require "lib.core.attribute"
 local attributes = require "lib.fuse.attributes"
+local dimensions = require "lib.fuse.dimensions"
 local dtype = require "lib.dtype"
 local errors = require "lib.errors"
 local gradient = require "lib.fuse.gradient"
@@ -21,7 +22,7 @@ op.attributes = {
     standalone.fn,
     { "prologue", type = "text", default = "", doc = "in place of fn: a host's, which is applied to the tensor a" },
     { "epilogue", type = "text", default = "", doc = "or a host's that is applied to the tensor output_sums" },
-    ADDS_BIAS, standalone.dtype, attributes.inputs, attributes.graph,
+    ADDS_BIAS, attributes.dtype, attributes.inputs, attributes.graph,
 }
 op.outlined = true
 
@@ -119,8 +120,8 @@ function op.specialize(asked)
     local expression, describing, outputs, given = expression_of(asked), asked.request.describing, nil, {}
     local sides ---@type Sides
     local float = expression.first
-        and attribute.read(asked.name, standalone.dtype, attributes.text(asked, "dtype") or "f32")
-    local fusion, dims = standalone.infer(asked, {
+        and attribute.read(asked.name, attributes.dtype, attributes.text(asked, "dtype") or "f32")
+    local fusion, dims = dimensions.infer(asked, {
         expression = expression, taken = saved.NAMES, is_input = function(name) return is_input(asked, name) end,
         complete = function(traced)
             sides = sides_of(traced, float)

@@ -109,7 +109,7 @@ local DECAY_GATES = {
     },
 }
 
-local ACTIVATIONS = cuda [[
+local SOFTPLUS = cuda [[
     // log(1 + e) is 2 atanh(e / (2 + e)), whose series keeps the digits of a small e.
     __device__ __forceinline__ f32 softplus(f32 x) {
         const f32 e = quick_exp(-fabsf(x)), s = e * quick_inverse(2 + e), t = s * s;
@@ -149,7 +149,7 @@ local FORMULAS = cuda [[
 ---Defines `beta_of`, `beta_slope` and DecayGate.
 ---@param plan Plan
 function gate.include(plan)
-    if plan.p.decay_gate == "softplus" then plan:include(ACTIVATIONS) end
+    if plan.p.decay_gate == "softplus" then plan:include(SOFTPLUS) end
     plan:include(FORMULAS { beta = BETA_GATES[plan.p.beta_gate], decay = DECAY_GATES[plan.p.decay_gate] })
 end
 

@@ -8,6 +8,7 @@ local gate_gradients = require "gdn2.gate_gradients"
 local gradients = require "gdn2.gradients"
 local lists = require "lib.lists"
 local signature = require "gdn2.signature"
+local states = require "gdn2.states"
 local tokens = require "gdn2.tokens"
 
 local padding = {}
@@ -136,7 +137,7 @@ function padding.backward(plan, p, c)
         { by_channel.queries, p.K }, { by_channel.keys, p.K }, of_gate "erase", of_gate "log_decay",
         { tokens.rows "grad_value", p.V }, of_gate "write",
     }, heads, TRIM {
-        grad_outputs = tokens.rows "grad_output", grad_last = tokens.last_state(p),
+        grad_outputs = tokens.rows "grad_output", grad_last = states.last(p),
         has_grad_last = p.has.grad_final_state or p.has.grad_summary,
     })
 end

@@ -8,6 +8,7 @@ local cuda = require "lib.template"
 local expr = require "lib.expr"
 local signature = require "gdn2.signature"
 local slots = require "gdn2.slots"
+local states = require "gdn2.states"
 local tokens = require "gdn2.tokens"
 
 local pieces = {}
@@ -179,11 +180,11 @@ function pieces.include(plan, c)
     local p = plan.p
     plan:include(PIECE { directions = pieces.directions(p) })
     if not pieces.splits(c) then return end
-    local states = cut_count(p, c) * p.H * pieces.directions(p)
+    local count = cut_count(p, c) * p.H * pieces.directions(p)
     plan:include(PIECES { grain = grain(p, c) })
     plan:argument("piece_size", pieces.size(p, c))
-    plan:buffer("summaries", "f32", states * p.K * (p.V + p.K))
-    plan:buffer("starts", "f32", 2 * states * p.K * signature.columns(p))
+    plan:buffer("summaries", "f32", count * p.K * (p.V + p.K))
+    plan:buffer("starts", "f32", 2 * count * p.K * signature.columns(p))
     if not p.has.cu_seqlens then return end
     plan:argument("piece_count", piece_count(p, c))
     plan:buffer("order", "u32", piece_count(p, c))
@@ -227,8 +228,8 @@ function pieces.chain(plan, c)
         body = CHAIN {
             columns = CHAINED, directions = pieces.directions(p), sequences = tokens.sequences(p),
             state_of = p.has.state and slots.state_of(p) or {},
-            first = p.has.state and "state_of(sequence.number, head)" or tokens.first_state(p),
-            last = p.has.grad_output and tokens.last_state(p) or "first",
+            first = p.has.state and "state_of(sequence.number, head)" or states.first(p),
+            last = p.has.grad_output and states.last(p) or "first",
         },
     }
 end

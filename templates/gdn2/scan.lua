@@ -6,6 +6,7 @@ local gate_gradients = require "gdn2.gate_gradients"
 local padding = require "gdn2.padding"
 local signature = require "gdn2.signature"
 local slots = require "gdn2.slots"
+local states = require "gdn2.states"
 local tokens = require "gdn2.tokens"
 
 local scan = {}
@@ -336,7 +337,7 @@ function scan.forward(plan, p, c)
     local shape = scan.shape(p, c)
     local check = {} ---@type Text
     local blocks = signature.sequences(p) * p.H * shape.slices
-    local load, last = ("scan.load_state(%s);"):format(tokens.first_state(p)), tokens.last_state(p)
+    local load, last = ("scan.load_state(%s);"):format(states.first(p)), states.last(p)
     if p.has.state then
         local ahead = is_step(c) and (c.ahead << 20) // (p.tensors.state.size * p.K * p.V) or 0
         check, blocks = slots.check(plan, blocks, 32 * c.warps)
@@ -344,7 +345,7 @@ function scan.forward(plan, p, c)
     end
     launch(plan, shape, is_step(c) and "gdn2_step" or "gdn2_scan", blocks, FORWARD {
         start = { padding.may_start(p), check }, sequences = tokens.sequences(p), opening = opening(p),
-        outputs = tokens.rows "output", boundaries = tokens.boundaries(p), chunk = is_step(c) and 1 or p.chunk,
+        outputs = tokens.rows "output", boundaries = states.boundaries(p), chunk = is_step(c) and 1 or p.chunk,
         load = load, store_draft = p.has.accepted and STORE_DRAFT or {},
         store = p.has.accepted and {} or ("scan.store_state(%s);"):format(last),
     })
@@ -359,7 +360,7 @@ function scan.from_boundaries(p, c) return p.has.boundary_states and p.chunk == 
 ---CUDA for the one of those that `sequence`, a span, starts from.
 ---@param p Problem
 ---@return string
-function scan.boundary(p) return tokens.boundaries(p) .. " + i64(sequence.begin / span) * (K * V)" end
+function scan.boundary(p) return states.boundaries(p) .. " + i64(sequence.begin / span) * (K * V)" end
 
 ---The first half of gdn2.backward. It leaves `updates`, `states` and their gradients for scan_gradients.lua.
 ---@param plan Plan
@@ -378,14 +379,14 @@ function scan.both_ways(plan, p, c)
         span = c.span, sequences = tokens.sequences(p),
         replay = REPLAY {
             opening = opening(p, from_boundaries), from_boundaries = from_boundaries,
-            first = from_boundaries and ("kept(%s)"):format(scan.boundary(p)) or tokens.first_state(p),
+            first = from_boundaries and ("kept(%s)"):format(scan.boundary(p)) or states.first(p),
             updates = tokens.buffer_rows("updates", "W"),
         },
         rewind = REWIND {
             opening = opening(p), grad_outputs = tokens.rows "grad_output", grad_values = tokens.rows "grad_value",
             grad_writes = gate_gradients.rows(p, c, "write"),
             grad_updates = tokens.buffer_rows("grad_updates", "W"),
-            last = tokens.last_state(p), first = tokens.state(p, "grad_initial_state"),
+            last = states.last(p), first = states.view(p, "grad_initial_state"),
         },
     })
 end

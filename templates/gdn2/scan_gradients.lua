@@ -58,7 +58,8 @@ local KERNEL = cuda [[
         whole *= decay[i] = expf(seen[i].log_decay);
     }
 
-    // What reaches each leg of a relay, if `start` enters at one end and a leg takes x to whole * x + added.
+    // An affine prefix scan over a `relay` of lanes, each a `leg`.
+    // What reaches each leg, if `start` enters at one end and a leg takes x to whole * x + added.
     auto hand_over = [&](f32 start, f32 added, int direction) {
         const int passed = direction > 0 ? leg : relay - 1 - leg;
         f32 factor = whole, x = passed ? added : whole * start + added;

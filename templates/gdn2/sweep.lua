@@ -14,6 +14,7 @@ local record = require "gdn2.record"
 local signature = require "gdn2.signature"
 local slots = require "gdn2.slots"
 local staging = require "gdn2.staging"
+local states = require "gdn2.states"
 local tokens = require "gdn2.tokens"
 
 local sweep = {}
@@ -312,9 +313,9 @@ end
 ---@param c Config
 function sweep.forward(plan, p, c)
     run(plan, c, "gdn2_sweep", FORWARD {
-        outputs = tokens.rows "output", boundaries = tokens.boundaries(p), every = p.chunk // chunk.TOKENS,
-        first = pieces.start(c, p.has.state and "own" or tokens.first_state(p)),
-        last = p.has.state and "own" or tokens.last_state(p),
+        outputs = tokens.rows "output", boundaries = states.boundaries(p), every = p.chunk // chunk.TOKENS,
+        first = pieces.start(c, p.has.state and "own" or states.first(p)),
+        last = p.has.state and "own" or states.last(p),
     })
 end
 
@@ -329,10 +330,10 @@ function sweep.both_ways(plan, p, c)
             tokens.pieces(p, c.span) * p.H * expr.round_up(p.K, 16) * expr.round_up(signature.columns(p), 16))
     end
     run(plan, c, "gdn2_sweeps", BOTH_WAYS {
-        span = c.span, first = pieces.start(c, tokens.first_state(p)), updates = tokens.buffer_rows("updates", "W"),
+        span = c.span, first = pieces.start(c, states.first(p)), updates = tokens.buffer_rows("updates", "W"),
         grad_updates = tokens.buffer_rows("grad_updates", "W"), grad_values = tokens.rows "grad_value",
-        grad_writes = gate_gradients.rows(p, c, "write"), grad_last = pieces.start(c, tokens.last_state(p)),
-        grad_first = tokens.state(p, "grad_initial_state"), gates = tokens.gates(p),
+        grad_writes = gate_gradients.rows(p, c, "write"), grad_last = pieces.start(c, states.last(p)),
+        grad_first = states.view(p, "grad_initial_state"), gates = tokens.gates(p),
     })
 end
 

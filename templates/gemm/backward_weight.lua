@@ -16,7 +16,7 @@ op.attributes = precision.attributes("bf16", batch.b_layout, {
 op.tolerance = precision.tolerance
 
 function op.specialize(asked)
-    local leading = batch.dims(asked, "a")
+    local leading = batch.dims(asked)
     local function tensors(p)
         local grad_b = batch.weight(p, "grad_b", leading)
         grad_b.role, grad_b.strided = "out", false
@@ -63,10 +63,7 @@ op.space = {
             end,
         },
     },
-    legal = function(p, c)
-        local s, why = derive(p, c)
-        return s ~= nil, why
-    end,
+    legal = derive,
 
     -- Cycles, by the card's nominal rates.
     estimate = function(p, c)

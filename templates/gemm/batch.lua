@@ -22,14 +22,13 @@ batch.MATRIX_DIMS = {
 ---@type AttributeSpec
 batch.b_layout = { "b_layout", type = "choice", values = { "nk", "kn" }, default = "nk", doc = "b is [N,K] or [K,N]" }
 
----The dimensions that a call has before M: as many as its tensor `first` has, or as the problem sets.
+---The dimensions that a call has before M: as many as `a` has, or as the problem sets.
 ---@param asked Asked
----@param first string
 ---@return DimSpec[]
-function batch.dims(asked, first)
+function batch.dims(asked)
     local count = 1
     for _, arg in ipairs(asked.request.args) do
-        if arg.name == first and arg.shape then count = math.max(count, #arg.shape - 2) end
+        if arg.name == "a" and arg.shape then count = math.max(count, #arg.shape - 2) end
     end
     for i, name in ipairs(batch.DIMS) do
         if lists.find(asked.settings, function(setting) return setting.name == name end) then

@@ -99,7 +99,7 @@ return {
         if c.stages == "most" or c.stages > 4 then return nil, "more than 4 stages are for wgmma" end
         local rewrite, a = rawget(c, "rewrite"), p.tensors.a
         local s = {
-            threads = 32 * c.warps, warp_m = warp_m, warp_n = warp_n, band_rows = 2048,
+            threads = 32 * c.warps, warp_m = warp_m, warp_n = warp_n, band_rows = scheduler.BAND_ROWS,
             tile_m = c.tile_m, tile_n = c.tile_n, tile_k = c.tile_k,
             a_piece = rewrite == "pass" and a.best_align or a.align, b_piece = p.tensors.b.align,
             shared = c.stages * (c.tile_m + c.tile_n) * row_bytes,
@@ -109,9 +109,7 @@ return {
         }
         s.vector = p.b_layout == "nk" and math.min(16 // size, warp_n // 4) or s.widens and 8 or 2
         s.ahead = out.hook and out.hook:ahead(s.vector, s.registers - warp_m * warp_n // 32 - 32)
-        local fits, why = block.fits(p.target, s)
-        s.resident = fits and block.resident(p.target, s)
-        return fits and s or nil, why
+        return block.fit(p.target, s)
     end,
 
     cycles = function(p, c, s, k_tiles, blocks)

@@ -4,10 +4,10 @@ local block = require "lib.block"
 local engine = require "lib.gemm.engine"
 local expr = require "lib.expr"
 local fitted = require "lib.fitted"
-local hosting = require "lib.fuse.hosting"
 local kernel = require "lib.fuse.kernel"
 local lists = require "lib.lists"
 local matrix = require "lib.gemm.matrix"
+local placement = require "lib.fuse.placement"
 local precision = require "lib.gemm.precision"
 local scheduler = require "lib.gemm.scheduler"
 local traffic = require "lib.traffic"
@@ -126,10 +126,7 @@ local strategy = {}
 strategy.space = {
     version = 1,
     knobs = KNOBS,
-    legal = function(p, c)
-        local s, why = derive(p, c)
-        return s ~= nil, why
-    end,
+    legal = derive,
 
     -- Cycles, by the card's nominal rates.
     estimate = function(p, c)
@@ -163,7 +160,7 @@ function strategy.plan(plan, p, c)
     if rewrite == "pass" then
         kernel.hold(plan, fusion.traced.prologue.outputs[1].memory)
         kernel.add_all(plan, "gemm_prologue", fusion.prologue_pass)
-        product.a = matrix.in_buffer(hosting.OPERAND, p.dtype, { a.planes, a.rows, p.K })
+        product.a = matrix.in_buffer(placement.OPERAND, p.dtype, { a.planes, a.rows, p.K })
     elseif rewrite then
         fusion.prologue:begin(plan, "gemm_prologue")
         product.notes = fusion.prologue:describe("prologue", c.tile_m, s.tile_k)

@@ -8,6 +8,7 @@ local pack = require "gemm.pack"
 local precision = require "lib.gemm.precision"
 local prefetch = require "lib.fuse.prefetch"
 local prologue = require "gemm.prologue"
+local scheduler = require "lib.gemm.scheduler"
 local traffic = require "lib.traffic"
 
 local PLAIN_REGISTERS, HOOK_REGISTERS = 40, 64 -- that a consumer needs beside its accumulators
@@ -44,7 +45,7 @@ local function derive(p, c, out)
     local function shape(store_size, stages, extra_bytes)
         return gemm.shape(p.target, {
             unit = precision.unit(p), tile_m = c.tile_m, tile_n = c.tile_n, tile_k = tile_k(p, c),
-            b_major = p.b_layout == "kn" and "mn" or "k", band_rows = 2048,
+            b_major = p.b_layout == "kn" and "mn" or "k", band_rows = scheduler.BAND_ROWS,
             warpgroups = warpgroups, ping_pong = c.groups == "in_turn",
             cluster_m = cluster[1], cluster_n = cluster[2],
             stages = stages, most_resident = c.stages == "most" and 1 or 2, store_size = store_size,

@@ -5,6 +5,7 @@ local block = {}
 ---@field threads integer
 ---@field registers integer of a thread
 ---@field shared integer bytes
+---@field resident integer?
 
 local REGISTERS_PER_SCHEDULER, SCHEDULERS, MAX_RESIDENT, RESERVED_BYTES = 16384, 4, 16, 1024
 
@@ -29,14 +30,18 @@ function block.spare_bytes(target, needs, resident)
     return math.min(share, target.shared_per_block) - needs.shared
 end
 
+---Gives a shape its number of `resident` blocks, if one fits.
+---@generic Shape: Footprint
 ---@param target Target
----@param needs Footprint
----@return boolean
+---@param s Shape
+---@return Shape?
 ---@return string? why not
-function block.fits(target, needs)
-    if needs.shared > target.shared_per_block then return false, "it needs too much shared memory" end
-    if needs.registers > 255 or block.resident(target, needs) == 0 then return false, "it needs too many registers" end
-    return true
+function block.fit(target, s)
+    local needs = s --[[@as Footprint]]
+    if needs.shared > target.shared_per_block then return nil, "it needs too much shared memory" end
+    needs.resident = block.resident(target, needs)
+    if needs.registers > 255 or needs.resident == 0 then return nil, "it needs too many registers" end
+    return s
 end
 
 ---The longest of some overlapping times, and somewhat more where they are close.

@@ -9,15 +9,6 @@ local precision = require "lib.gemm.precision"
 local scheduler = require "lib.gemm.scheduler"
 local tma = require "lib.gemm.tma"
 
-local EACH_TILE = cuda [[
-    #pragma unroll 1
-    for (u32 number = blockIdx.x; number < u32(work_tiles); number += gridDim.x) {
-        const WorkTile work = scheduler[number];
-        ${k_range}
-        ${body}
-    }
-]]
-
 local SPLIT = cuda [[
     const u32 first_k_tile = scheduler.first_k_tile(${k_tiles}, work.split);
     const u32 k_tiles = scheduler.first_k_tile(${k_tiles}, work.split + 1) - first_k_tile;
@@ -69,9 +60,9 @@ local function loads(plan, s, spec, a, b, output)
     local one_row = ("%s <= %d"):format(matrix.spell(output, "rows"), s.tile_m * s.cluster_m)
     return {
         a and tma.load(plan, s, "a", {
-            matrix = a, k = "k", plane = spec.a_plane, exact = spec.a_exact, once = spec.streams and one_column,
+            matrix = a, plane = spec.a_plane, exact = spec.a_exact, once = spec.streams and one_column,
         }) or {},
-        b and tma.load(plan, s, "b", { matrix = b, k = "k", once = spec.streams and one_row }) or {},
+        b and tma.load(plan, s, "b", { matrix = b, once = spec.streams and one_row }) or {},
         spec.load,
     }
 end
@@ -107,7 +98,7 @@ function gemm.add(plan, s, spec)
                 scheduler.declare(plan, s, matrix.spell(output, "rows"), output.columns, epilogue.splits),
             },
             awaits = spec.awaits,
-            each_tile = function(body) return EACH_TILE { k_range = k_range, body = body } end,
+            each_tile = scheduler.each_tile(k_range),
             load = { k, loads(plan, s, spec, a, b, output) },
             start = { epilogue.prefetch or {}, epilogue.code },
             before = spec.before or prefetch,

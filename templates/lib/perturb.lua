@@ -37,7 +37,7 @@ function perturb.begin(plan)
     plan.perturbation = { used = false }
 end
 
----CUDA for the result of one operation. In a plain reference that is `value` itself, as it is below.
+---CUDA for the result of one operation. Here and below, that is `value` itself unless the plan is perturbed.
 ---@param plan Plan
 ---@param real "f32"|"f64" what kernels compute it in
 ---@param value string

@@ -23,4 +23,9 @@ function traffic.of_tensors(p, except)
     return total
 end
 
+---The `work` of an op that only moves its tensors.
+---@param p Problem
+---@return {flops: number, bytes: number}
+function traffic.work(p) return { flops = 0, bytes = traffic.of_tensors(p) } end
+
 return traffic

@@ -14,7 +14,7 @@ local settings = require "lib.core.settings"
 ---@class Space
 ---@field version integer raised whenever a knob changes its meaning, which retires stored winners
 ---@field knobs Knob[]
----@field legal (fun(p: Problem, c: Config): boolean, string?)? and if not, why not
+---@field legal (fun(p: Problem, c: Config): any, string?)? false or nil, and the reason, rules a config out
 ---@field estimate (fun(p: Problem, c: Config): number)? lower is better
 ---@field needs_timing (fun(p: Problem, c: Config): boolean)? a search may choose it, but it is not the default
 ---@field repeatable (fun(p: Problem, c: Config): boolean)? the same input gives the same bits

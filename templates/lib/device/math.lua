@@ -1,4 +1,4 @@
--- Functions of real numbers that C lacks. Each takes f32 or f64.
+-- Functions of numbers that C lacks. Those of reals take f32 or f64, but the `quick_` ones only f32.
 local cuda = require "lib.template"
 
 ---@type Primitive[]

@@ -15,7 +15,7 @@ local tile = require "lib.fuse.tile"
 ---@field shape Int[]
 ---@field strided boolean?
 
----@class LoadedRun
+---@class VectorLoad
 ---@field name string
 ---@field type string
 ---@field bytes integer
@@ -31,7 +31,7 @@ local tile = require "lib.fuse.tile"
 ---@field after Text[] its stores, which follow that
 ---@field spelling string how a vector's loaded values are named, from their own name
 ---@field loaded table<string, string> by what they hold
----@field declared LoadedRun[] those that it adds
+---@field declared VectorLoad[] those that it adds
 ---@field walk Walk? if the block walks over tiles, and then a load asks L2 for its like in the next
 ---@field early (fun(point: Tile): boolean)? which loads go ahead, if not all
 

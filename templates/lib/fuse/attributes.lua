@@ -10,6 +10,12 @@ attributes.epilogue, attributes.inputs, attributes.graph =
     { "inputs", type = "text", default = "", doc = "the expressions' parameters, such as x:bf16[B,4096],eps:real" },
     { "graph", type = "text", default = "", doc = "a hash of what they compute, which Kiln sets" }
 
+---@type AttributeSpec
+attributes.dtype = {
+    "dtype", type = "dtype", values = { "f32", "f16", "bf16", "f64" }, default = "f32",
+    doc = "of the inputs that nothing else describes",
+}
+
 ---The text of a setting, whatever the case of its name, unless it is absent or empty.
 ---@param asked Asked
 ---@param name string

@@ -124,8 +124,8 @@ end
 ---Starts to bring the tiles that run across the frame into shared memory. Returns the code that completes that.
 local function stage_tiles(block, spans)
     local top, site, offset, stores = block.top, block.top.site, 0, {}
-    for _, need in ipairs(block.t.staged[1] and assert(tiling.turned(site.ix, site.stage, spans)) or {}) do
-        local name, type = top:fresh "turned", arithmetic.type(need.node)
+    for _, need in ipairs(block.t.staged[1] and assert(tiling.transposed(site.ix, site.stage, spans)) or {}) do
+        local name, type = top:fresh "transposed", arithmetic.type(need.node)
         top:add(("%s* const %s = (%s*)(shared_memory() + %d);"):format(type, name, type, offset))
         local sweep = tiling.sweep(tile.counts(need.tile), block.t.lanes, block.t.width)
         local loads, rest = go_over(block, sweep, function(vectors, coordinates, bound)

@@ -1,4 +1,5 @@
--- The operations that move elements and change none, and those that make an array from nothing.
+-- The operations that move elements and change none, down to a ref's get and swap, and those
+-- that make an array from nothing.
 local arithmetic = require "lib.fuse.arithmetic"
 local checks = require "lib.fuse.checks"
 local dtype = require "lib.dtype"
@@ -58,7 +59,7 @@ function F.transpose(x, perm)
         local from = order[d] or d < rank - 1 and d or 2 * rank - 1 - d
         shape[d], map[from] = x.shape[from], d
     end
-    if rank > 0 and map[rank] ~= rank then -- a tile is turned in shared memory, which takes exact rows
+    if rank > 0 and map[rank] ~= rank then -- a tile is transposed in shared memory, which takes exact rows
         fixed(shape[rank])
         fixed(x.shape[rank])
     end

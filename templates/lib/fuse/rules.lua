@@ -25,7 +25,7 @@ local R = rules.of
 ---@param node Node
 ---@param spans Tile
 ---@param why string
-function rules.refuse(class, ix, node, spans, why, ...)
+local function refuse(class, ix, node, spans, why, ...)
     local shapes = {}
     for _, arg in ipairs(node.args) do
         shapes[#shapes + 1] = arg.shape[1] and graph.text(arg.shape) or nil
@@ -33,7 +33,7 @@ function rules.refuse(class, ix, node, spans, why, ...)
     tile.refuse(class, "%s from %s to %s, with the block %s: %s", node.label, table.concat(shapes, ", "),
         graph.text(node.shape), tile.text(ix, spans), why:format(...))
 end
-local refuse, each = rules.refuse, lists.map
+local each = lists.map
 
 ---Takes a span for an axis of the result, which must agree with any that it has.
 local function merge(ix, node, result, axis, spans, d)

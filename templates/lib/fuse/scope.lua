@@ -47,7 +47,7 @@ end
 ---@param text Text
 function Scope:add(text) table.insert(self.lines, text) end
 
----@param stem string that no number makes a name of the prelude, as it would `i` or `f`
+---@param stem string not `i`, `u` or `f`, which a number would turn into a type such as i32
 ---@return string
 function Scope:fresh(stem)
     self.site.names = self.site.names + 1
@@ -125,7 +125,7 @@ function Scope:index(e)
     return widen == "u64(%s)" and ("i64(%s)"):format(text) or text
 end
 
----A bound on a quotient, as one on its dividend. That spares a division by a dynamic extent, or nil for a remainder.
+---Rewrites a // b < n as a < n * b, which spares a division. Gives nil for a % n < n, which always holds.
 local function undivided(ix, index, limit)
     local divided = expr.is_symbolic(index) and expr.is_symbolic(limit) and (index.op == "//" or index.op == "%")
     if not divided or ix:form(index[1]).low < 0 or ix:form(index[2]).low < 0 then return index, limit end

@@ -200,7 +200,7 @@ local function follow(self, spec, frame)
     return stage
 end
 
----Users' rules and turned tiles need the axes as they are. A stage that folds some does without both.
+---Users' rules and transposed tiles need the axes as they are. A stage that folds some does without both.
 ---@param spec StageSpec
 ---@return Stage
 function Schedule:stage(spec)
@@ -316,7 +316,7 @@ function Schedule:all(g, outputs)
     return lists.join(lists.join(before, first), lists.join(middle, last))
 end
 
----The bytes that a stage moves for each element of its frame, at most and in its narrowest array.
+---The bytes that a stage moves for each element of its frame, and its smallest size of an element.
 ---@param stage Stage
 ---@return integer total
 ---@return integer narrowest

@@ -1,5 +1,6 @@
 -- The steps of a gradient, as lib/core/derivatives.lua takes them, for an op with expressions. Each expression has a
 -- call of fuse.backward, which is given only the tensors that it reads, so that a framework saves no others.
+local dimensions = require "lib.fuse.dimensions"
 local dtype = require "lib.dtype"
 local expr = require "lib.expr"
 local gradient = require "lib.fuse.gradient"
@@ -7,7 +8,6 @@ local graph = require "lib.fuse.graph"
 local inputs = require "lib.fuse.inputs"
 local lists = require "lib.lists"
 local saved = require "lib.fuse.saved"
-local standalone = require "lib.fuse.standalone"
 
 local steps = {}
 
@@ -72,7 +72,7 @@ end
 local function inputs_of(fusion, traced, first)
     local dims, used = {}, {}
     for axis, extent in ipairs(traced.host.shape) do
-        dims[extent] = expr.is_symbolic(extent) and standalone.DIMS[axis] or nil
+        dims[extent] = expr.is_symbolic(extent) and dimensions.NAMES[axis] or nil
     end
     for _, node in ipairs(traced.graph.nodes) do
         used[node ~= traced.host and node.name or 0] = true

@@ -53,7 +53,7 @@ function tiling.knobs(stage_of)
         { "lanes", { 1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024 }, when = teamed, doc = "threads to a reduction" },
         {
             "staged_rows", { 64, 32, 16, 128, 0 }, when = function(_, p) return stage_of(p).across ~= nil end,
-            doc = "of a tile that is turned in shared memory; 0 reads it in place",
+            doc = "of a tile that is transposed in shared memory; 0 reads it in place",
         },
         {
             "columns", { 1024, 256, 64, 16, 4096 }, when = ragged, untuned = { 64 }, -- which suits any length
@@ -116,7 +116,7 @@ function tiling.needs(ix, stage, spans, exact)
     return propagate.pull(ix, roots, { relaxed = true, exact = exact, leaves = stage.memory })
 end
 
----The elements between one row of a staged tile and the next: odd, so that a column spreads over the banks.
+---Pads a staged tile's rows to an odd length, so that a column spreads over the banks.
 ---@param spans Tile
 ---@return integer[] extents of the tile in shared memory
 function tiling.padded(spans)
@@ -138,7 +138,7 @@ end
 ---@param spans Tile
 ---@return Placed[]?
 ---@return TileRefusal?
-function tiling.turned(ix, stage, spans)
+function tiling.transposed(ix, stage, spans)
     local needs, refusal = tiling.needs(ix, stage, spans, true)
     local rows, columns = spans[stage.across].count, spans[#spans].count
     return needs and lists.filter(needs, function(need)
@@ -154,7 +154,7 @@ end
 ---The size of the widest running result of a stage's partial reductions.
 ---@param stage Stage
 ---@return integer
-function tiling.total_bytes(stage)
+local function total_bytes(stage)
     local widest = 1
     for _, target in ipairs(stage.targets) do
         widest = math.max(widest, target.partial and dtype.size[target.memory.dtype] or 1)
@@ -172,7 +172,7 @@ local function lay_out(stage, c)
         t.shared = t.threads * 8
     elseif rows > 0 then
         local columns = t.threads * c.pieces * c.width // rows
-        if columns < math.max(16, c.width) or columns > 256 then return nil, "a turned tile has 16 to 256 columns" end
+        if columns < math.max(16, c.width) or columns > 256 then return nil, "a transpose takes 16 to 256 columns" end
         t.counts = fill(shape, 1)
         t.counts[stage.across], t.counts[#shape] = rows, columns
     else
@@ -187,7 +187,7 @@ local function lay_out(stage, c)
     t.sweep = tiling.sweep(lists.copy(t.counts, (stage.outer or 0) + 1), t.lanes, t.width)
     if stage.frame.folded then
         if t.sweep.chunks ~= 1 then return nil, "the running results must fit in registers" end
-        t.shared = math.max(t.shared, expr.product(t.counts) * tiling.total_bytes(stage) --[[@as integer]])
+        t.shared = math.max(t.shared, expr.product(t.counts) * total_bytes(stage) --[[@as integer]])
     end
     return t
 end
@@ -208,7 +208,9 @@ local function consult(stage, t, staging)
         local ix, verdict = Index.new(), {}
         local spans = tiling.tile(ix, t)
         if stage.custom then verdict.refusal = select(2, tiling.needs(ix, stage, spans)) end
-        if staging and not verdict.refusal then verdict.staged, verdict.refusal = tiling.turned(ix, stage, spans) end
+        if staging and not verdict.refusal then
+            verdict.staged, verdict.refusal = tiling.transposed(ix, stage, spans)
+        end
         stage.verdicts[key] = verdict
     end
     return stage.verdicts[key].staged or {}, stage.verdicts[key].refusal
@@ -238,7 +240,7 @@ function tiling.derive(stage, target, c)
     local staging = (rawget(c, "staged_rows") or 0) > 0
     local staged, refusal = consult(stage, t, staging)
     if refusal then return nil, refusal.text end
-    if staging and not staged[1] then return nil, "no input has a tile to turn" end
+    if staging and not staged[1] then return nil, "no input has a tile to transpose" end
     t.staged = staged
     for _, need in ipairs(staged) do
         t.shared = t.shared + tiling.staged_bytes(stage, need)

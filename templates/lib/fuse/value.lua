@@ -76,8 +76,6 @@ end
 ---@type table<string, fun(scope: Scope, node: Node, point: Tile): string>
 local ELEMENT = {}
 
-function ELEMENT.literal(_, node) return arithmetic.literal(node) end
-
 function ELEMENT.scalar(_, node) return "arg_" .. node.name end
 
 function ELEMENT.count(_, node) return expr.cuda(expr.product(node.of)) end
@@ -150,10 +148,10 @@ function value.at(scope, node, point)
     local memory = site.stage.memory[node]
     local text = site.supply and site.supply(scope, node, point) or memory and access.read(scope, memory, point)
     if not text and node.expansion then return value.at(scope, node.expansion, point) end
-    if not text and not ELEMENT[node.op] then -- it only moves its operand
-        scope.known[key] = operands_of(scope, node, point)(1)
-    elseif node.op == "literal" then
+    if node.op == "literal" then
         scope.known[key] = arithmetic.literal(node)
+    elseif not text and not ELEMENT[node.op] then -- it only moves its operand
+        scope.known[key] = operands_of(scope, node, point)(1)
     else
         text = text or ELEMENT[node.op](scope, node, point)
         scope.known[key] = scope:fresh "v"

@@ -33,15 +33,6 @@ local SHARE = cuda [[
     const u32 k_tiles = min(u32(k_share), u32(all_k_tiles) - first_k_tile);
 ]]
 
-local EACH_TILE = cuda [[
-    #pragma unroll 1
-    for (u32 number = blockIdx.x; number < u32(work_tiles); number += gridDim.x) {
-        const WorkTile work = scheduler[number];
-        ${share}
-        ${body}
-    }
-]]
-
 local STORE = cuda [[
     if (splits == 1) store_result(${acc}, work, row_of, ${column});
     else store_part(${acc}, {u32(work.split * ${planes} + work.plane), 0, work.row, work.column}, row_of, ${column});
@@ -127,14 +118,12 @@ local function mma_shape(target, spec, c)
     local warp_m, warp_n = mma_sync.divide(c.tile_m, c.tile_n, warps)
     if not (warp_m and warp_n) then return nil, "the tile is too small for its warps" end
     local s = {
-        threads = 32 * warps, warp_m = warp_m, warp_n = warp_n, band_rows = 2048, stages = MMA_STAGES,
+        threads = 32 * warps, warp_m = warp_m, warp_n = warp_n, band_rows = scheduler.BAND_ROWS, stages = MMA_STAGES,
         tile_m = c.tile_m, tile_n = c.tile_n, tile_k = STAGE_ROW_BYTES // spec.a.size,
         shared = MMA_STAGES * (c.tile_m + c.tile_n) * STAGE_ROW_BYTES,
         registers = mma_sync.registers(spec.unit, warp_m, warp_n) + LOADER_REGISTERS,
     }
-    local fits, why = block.fits(target, s)
-    s.resident = fits and block.resident(target, s)
-    return fits and s or nil, why
+    return block.fit(target, s)
 end
 
 ---@param target Target
@@ -148,7 +137,8 @@ function dense.shape(target, spec, c)
     if why or math.min(c.tile_m, c.tile_n) < 64 then return nil, why or "wgmma takes 64 rows or columns at a time" end
     return mainloop.shape(target, {
         unit = spec.unit, tile_m = c.tile_m, tile_n = c.tile_n, a_major = spec.a_major, b_major = spec.b_major,
-        warpgroups = math.min(c.tile_m // 64, 2), cluster_m = c.cluster, band_rows = 2048, most_resident = 1,
+        warpgroups = math.min(c.tile_m // 64, 2), cluster_m = c.cluster, most_resident = 1,
+        band_rows = scheduler.BAND_ROWS,
     })
 end
 
@@ -201,11 +191,11 @@ end
 local function specialized(scope, spec, s, holes)
     return mainloop.body(scope, s, {
         setup = holes.scheduler,
-        each_tile = function(body) return EACH_TILE { share = SHARE {}, body = body } end,
+        each_tile = scheduler.each_tile(SHARE {}),
         load = {
             "const u32 k = (first_k_tile + k_tile) * tile_k;",
-            tma.load(scope, s, "a", { matrix = spec.a, k = "k" }),
-            tma.load(scope, s, "b", { matrix = spec.b, k = "k" }),
+            tma.load(scope, s, "a", { matrix = spec.a }),
+            tma.load(scope, s, "b", { matrix = spec.b }),
         },
         start = holes.epilogues,
         epilogue = STORE { acc = "acc[slab]", column = "work.column", planes = holes.planes },

@@ -14,6 +14,7 @@ local MULTISTAGE = cuda [[
     // By each call, all that any thread copied `stages` tiles earlier has landed.
     // `a` and `b` are what the WarpMma reads from in the first stage. On return the ring is free.
     // Every thread calls `landed(offset, tile)` before a tile is read, which may change it and synchronise.
+    // It is also called for the tile past the last.
     template <u32 stages, u32 stage_bytes, class Mma, class Fill, class Landed = Unchanged>
     __device__ __forceinline__ void multistage(Mma& mma, const char* a, const char* b, u32 tiles, Fill fill,
                                                Landed landed = {}) {

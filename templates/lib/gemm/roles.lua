@@ -18,14 +18,15 @@ local SPLIT = cuda [[
 ]]
 
 local MOST_STAGES, FEW_STAGES, LEAST_STAGES = 12, 4, 3
-local REGISTER_FILE, MOST_REGISTERS = 512, 240 -- of one thread in each warpgroup together, and of any one
+local REGISTER_FILE = 65536 // 128 -- registers per thread, summed over a block's warpgroups
+local MOST_REGISTERS = 240 -- that a consumer's thread gets
 
 ---@class RoleNeeds
 ---@field warpgroups integer of consumers
 ---@field registers integer of each of their threads
 ---@field producer_warps integer
----@field producer_registers integer? that they keep if they hand over, which they otherwise cannot
----@field hand_over boolean? if the block has a multiprocessor to itself, even where it would fit without
+---@field producer_registers integer? what setmaxnreg_dec leaves them; nil if they cannot call it
+---@field hand_over boolean? use setmaxnreg whenever only one block is resident, even if it would fit without
 ---@field most_resident integer? blocks on a multiprocessor
 ---@field stage_bytes integer with its barriers
 ---@field stages integer? as many as fit, unless given

@@ -40,6 +40,15 @@ local DECLARATION = cuda [[
         scheduler(${rows}, ${splits});
 ]]
 
+local EACH_TILE = cuda [[
+    #pragma unroll 1
+    for (u32 number = blockIdx.x; number < u32(work_tiles); number += gridDim.x) {
+        const WorkTile work = scheduler[number];
+        ${k_range}
+        ${body}
+    }
+]]
+
 ---@class Tiles
 ---@field tile_m integer
 ---@field tile_n integer
@@ -47,7 +56,7 @@ local DECLARATION = cuda [[
 ---@field cluster_n integer? and side by side
 ---@field band_rows integer? of the output, that a band spans; or columns, if clusters are wider than tall
 
-local scheduler = {}
+local scheduler = { BAND_ROWS = 2048 } -- the usual `band_rows`
 
 ---Declares `scheduler`.
 ---@param plan Plan
@@ -66,6 +75,13 @@ function scheduler.declare(plan, t, rows, columns, splits)
         t = t, rows = rows, columns = columns, splits = splits or 1, m = m, n = n,
         band = expr.ceil_div(t.band_rows or 1, sideways and n * t.tile_n or m * t.tile_m), sideways = sideways,
     }
+end
+
+---A persistent block's loop, up to the kernel's argument `work_tiles`.
+---@param k_range Text defines `k_tiles` for each `work`
+---@return fun(body: Text): Code
+function scheduler.each_tile(k_range)
+    return function(body) return EACH_TILE { k_range = k_range, body = body } end
 end
 
 ---The work tiles of one split of one plane, in whole clusters.

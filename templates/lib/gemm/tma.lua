@@ -69,13 +69,12 @@ local LOAD = cuda [[
     ${call}<${tile}, ${columns}${sharing}>(full, ${side}_stage, ${side}_map, ${plane}, ${y}, ${x}, ${once});
 ]]
 
-local tma = { BOX_BYTES = 16 * 128, tiles = TILES, store = STORE }
+local tma = { BOX_BYTES = 16 * 128, store = STORE }
 
----@class TmaSource Where a main loop's tile comes from. The last three are CUDA.
+---@class TmaSource Where a main loop's tile comes from. The last two are CUDA.
 ---@field matrix Matrix
 ---@field exact boolean? f32 is not to be rounded to tf32
 ---@field plane string?
----@field k string the first of the tile
 ---@field once string|boolean|nil whether no other block reads it
 
 ---The tallest boxes, in whole periods of the swizzle, that give the blocks equal shares. Failing that, the most.
@@ -93,7 +92,7 @@ end
 ---@param s Mainloop
 ---@param side "a"|"b"
 ---@param from TmaSource
----@return Code load for the main loop's `load`
+---@return Code load for the main loop's `load`, where `k` is the tile's first
 function tma.load(plan, s, side, from)
     local tile, m = s[side], from.matrix
     local blocks, stride = side == "a" and s.cluster_n or s.cluster_m, side == "a" and s.cluster_m or 1
@@ -104,12 +103,12 @@ function tma.load(plan, s, side, from)
     matrix.tensor_map(plan, side .. "_map", m, {
         rows = rows, row_bytes = 128, tf32 = s.unit == "tf32" and not from.exact,
     })
-    local plane, y = from.plane or (m.planes == 1 and 0 or "work.plane"), tile.major == "k" and mn or from.k
+    local plane, y = from.plane or (m.planes == 1 and 0 or "work.plane"), tile.major == "k" and mn or "k"
     return LOAD {
         call = blocks > 1 and "multicast_tile" or "load_tile", tile = "Tile" .. side:upper(), columns = 128 // m.size,
         sharing = blocks > 1 and (", %d, %d, %d"):format(rows, blocks, stride) or "",
         side = side, once = from.once or false, plane = m.interleaved and mn .. " / 2" or plane,
-        y = m.interleaved and 0 or y, x = tile.major == "k" and from.k or mn,
+        y = m.interleaved and 0 or y, x = tile.major == "k" and "k" or mn,
     }
 end
 

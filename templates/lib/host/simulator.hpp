@@ -5,7 +5,7 @@
 // order, and a warp keeps running until it must wait for another. Shared memory starts as NaNs. An
 // asynchronous copy spoils its destination at once and lands only at its wait, or when its
 // barrier's phase ends. A wgmma reads its operands only at its wait, and so does a TMA store. A TMA
-// load does not wait for load_matrices.
+// load may overtake an earlier load_matrices, unless fence_async comes between.
 #include "fiber.hpp"
 
 // Keeps out libstdc++'s special functions, which NVRTC lacks and which are slow to parse.
@@ -428,7 +428,7 @@ inline void run_cluster(Block *blocks, int size) {
     }
 }
 
-inline void fence_shared([[maybe_unused]] const Block &block, [[maybe_unused]] bool on) {
+inline void guard_shared([[maybe_unused]] const Block &block, [[maybe_unused]] bool on) {
 #ifdef KILN_ASAN
     char *const arena = block.shared - shared_reach;
     (on ? __asan_poison_memory_region : __asan_unpoison_memory_region)(arena, 2 * shared_reach);
@@ -442,7 +442,7 @@ inline bool allocate(Block &block) {
     block.warps = (Warp *)calloc(block.count / warp_size + 1, sizeof(Warp));
     block.reads = (Read *)calloc(block.launch->shared_bytes / 16 + 1, sizeof(Read));
     char *const arena = (char *)aligned_alloc(1024, 2 * shared_reach);
-    if (arena) block.shared = arena + shared_reach, fence_shared(block, true);
+    if (arena) block.shared = arena + shared_reach, guard_shared(block, true);
     if (!block.threads || !block.warps || !block.reads || !arena) return false;
     Copy *const copies = block.threads->copies =
         (Copy *)malloc(sizeof(Copy) * max_copies * block.count);
@@ -464,7 +464,7 @@ inline void deallocate(Block &block) {
             if (thread.copies[n % max_copies].bytes) free(thread.copies[n % max_copies].owned);
         thread.fiber.release();
     }
-    if (block.shared) fence_shared(block, false), free(block.shared - shared_reach);
+    if (block.shared) guard_shared(block, false), free(block.shared - shared_reach);
     if (block.threads) free(block.threads->copies);
     free(block.reads);
     free(block.warps);

@@ -127,7 +127,7 @@ class Source(Case):
         self.assertIn("skip needs [128,64] at [g0 * 128,g1 * 64]", source)
 
     def test_tiles_decide_what_is_staged_and_how_wide_the_loads_are(self):
-        self.assertEqual(len(re.findall(r"const turned\d+ =", self.source("fuse", *TURN))), 1)
+        self.assertEqual(len(re.findall(r"const transposed\d+ =", self.source("fuse", *TURN))), 1)
         for start, step in (8, 8), (2, 2), (3, 1):
             fn = f"fn=function(x) return slice(x, {{0, {start}}}, {{false, {start + 64}}}) end"
             source = self.source("fuse", fn, "inputs=x:f16[B,80]", "config=width=8")
