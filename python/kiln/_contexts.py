@@ -27,6 +27,7 @@ class Options:
     validate: bool | None = None
     deterministic: bool = False
     host: str = "cpu"
+    tuning: bool = False  # contexts open in the background mode, but keys stay those of `mode`
 
     def swaps(self) -> bool:
         """Whether a key's config may change while the program runs."""
@@ -38,7 +39,7 @@ class Options:
     def open_on(self, device: str, lender: int = 0, validates: bool = False) -> object:
         validate = validates if self.validate is None else self.validate
         files = self.database, self.shipped, self.op_path
-        mode = MODES.index(self.mode)
+        mode = MODES.index("background" if self.tuning else self.mode)
         return _native.open_context(device, lender, *files, self.tune_seconds, mode, validate, self.deterministic, log)
 
 

@@ -164,5 +164,5 @@ def folded(
 
 
 def is_argument(signature: Signature, name: str) -> bool:
-    """And not a setting, which the signature's problem has taken in."""
+    """Whether it is passed at run time, and is no setting in the signature's problem."""
     return name in signature.sizes or name not in outline_of(signature.problem).settings

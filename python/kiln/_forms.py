@@ -61,7 +61,7 @@ def allocator(signature: Signature) -> Callable[[Tensor, Extents], Result]:
     def allocate(like: Tensor, extents: Extents) -> Result:
         made = []
         for shape, dtype in outputs:
-            made.append(like.new_empty(*shape(extents) or [()], dtype=dtype))  # a list of sizes takes twice as long
+            made.append(like.new_empty(*shape(extents) or [()], dtype=dtype))  # twice as fast as with a list
         return signature, extents, made
 
     def allocate_tables(like: Tensor, extents: Extents) -> Result:

@@ -1,4 +1,4 @@
-"""Keeps the layouts of `kiln.event` true to their tables, and has transposed rows checked when their wiring changes.
+"""Keeps the layouts of `kiln.event` true to their tables.
 
 All this runs beneath the dispatcher. So it sees real tensors in a compiled or exported program too, and no
 dispatch mode sees it.
@@ -65,9 +65,10 @@ def current_layout(layout: Tensor, indices: Tensor, n_post: int) -> Tensor | Non
 def n_post_of(problem: str, arguments: dict[str, Any]) -> int:
     """A tangent's call has it in its problem, and one that is given `post` in that."""
     written = re.search(r'\sn_post="?(\d+)', problem, re.IGNORECASE)
-    return int(
-        written[1] if written else arguments["post"].shape[-1] if "post" in arguments else arguments.get("n_post", 0)
-    )
+    if written:
+        return int(written[1])
+    post = arguments.get("post")
+    return post.shape[-1] if isinstance(post, Tensor) else int(arguments.get("n_post", 0))
 
 
 def before_reading(problem: str, names: Names, values: Values) -> Values:
@@ -85,45 +86,5 @@ def after_prepare(problem: str, names: Names, values: Values, outputs: list[Tens
     stamp(outputs[0] if outputs else arguments["layout"], arguments["indices"], n_post_of(problem, arguments))
 
 
-Edition = list[tuple[ref[UntypedStorage], tuple[int, int] | None]]
-
-# By the memory of `places`: the wiring with which all its entries were last compared.
-compared: WeakKeyDictionary[UntypedStorage, Edition] = WeakKeyDictionary()
-
-
-def edition_of(arguments: dict[str, Any]) -> Edition:
-    wiring = [x for name in ("indices", "offsets") if isinstance(x := arguments.get(name), Tensor)]
-    return [(ref(x.untyped_storage()), version(x) if has_version(x) else None) for x in wiring]
-
-
-def note_compared(places: Tensor, arguments: dict[str, Any]) -> None:
-    if not is_capturing(places):
-        compared[places.untyped_storage()] = edition_of(arguments)
-
-
-def after_transpose(problem: str, names: Names, values: Values, outputs: list[Tensor]) -> None:
-    arguments = dict(zip(names, values, strict=True))
-    note_compared(outputs[-1] if outputs else arguments["places"], arguments)
-
-
-def before_stdp_post(problem: str, names: Names, values: Values) -> Values:
-    """Sets `check_all` if the wiring is new or was edited. A graph would repeat that at every replay."""
-    arguments = dict(zip(names, values, strict=True))
-    places = arguments.get("places")
-    if "check_all" not in arguments or not isinstance(places, Tensor) or is_traced(places) or is_capturing(places):
-        return values
-    if compared.get(places.untyped_storage()) == edition_of(arguments):
-        return values
-    return tuple(True if name == "check_all" else value for name, value in zip(names, values, strict=True))
-
-
-def after_stdp_post(problem: str, names: Names, values: Values, outputs: list[Tensor]) -> None:
-    arguments = dict(zip(names, values, strict=True))
-    if arguments.get("check_all"):
-        note_compared(arguments["places"], arguments)
-
-
 before["event.scatter"] = before["event.gather"] = before_reading
 after["event.prepare"] = after_prepare
-after["event.transpose"] = after_transpose
-before["event.stdp_post"], after["event.stdp_post"] = before_stdp_post, after_stdp_post

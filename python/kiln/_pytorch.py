@@ -118,6 +118,10 @@ any_requires_grad: Callable[..., bool] = _C._any_requires_grad
 raise_versions = _C._increment_version
 
 
+def write_count(tensor: Tensor) -> int:
+    return tensor._version
+
+
 def version(tensor: Tensor) -> tuple[int, int]:
     """Changes when PyTorch writes to the tensor, or gives it other memory."""
     return tensor._version, tensor.data_ptr()
@@ -140,6 +144,11 @@ def member(module: torch.nn.Module, name: str) -> Any:  # noqa: ANN401
     if name in module._parameters:
         return module._parameters[name]
     return module._buffers[name] if name in module._buffers else getattr(module, name)
+
+
+def own_parameter(module: torch.nn.Module, name: str) -> Tensor | None:
+    """None for a parametrized one too, which `getattr` would compute."""
+    return module._parameters.get(name)
 
 
 # ---- Subclasses ----

@@ -33,7 +33,7 @@ def is_matrix(weight: object) -> bool:
 
 
 def parts_of(matrix: Any, convert: Callable[[Any], Array]) -> CSR:  # noqa: ANN401
-    """Of such a matrix."""
+    """The CSR parts of a sparse matrix of SciPy's or of JAX's."""
     kind = type(matrix).__name__
     if "csr" not in kind.lower() or not hasattr(matrix, "indptr"):
         raise InputError(f"the matrix has the type {kind}; expected one in the CSR format")
@@ -61,6 +61,12 @@ def check_beside_matrix(rows: CSR, n_post: int | None, indices: object, offsets:
 def check_beside_offsets(layout: object) -> None:
     if layout is not None:
         raise InputError("a layout is of a table; expected none beside ragged rows")
+
+
+def check_accumulate(accumulate: Array | None, post: Array) -> None:
+    if accumulate is not None and (accumulate.shape, accumulate.dtype) != (post.shape, post.dtype):
+        found, wanted = (f"{x.dtype} {list(x.shape)}" for x in (accumulate, post))
+        raise InputError(f"accumulate is {found}; expected {wanted}")
 
 
 def is_number(weight: object) -> bool:

@@ -2,6 +2,7 @@
 
 import pathlib
 import sys
+import time
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Literal
@@ -13,6 +14,7 @@ from kiln._progress import Bar, Progress, table
 from kiln._reports import Report, Workload, flags, load, reported
 
 EFFORTS = None, "quick", "normal", "exhaustive"  # as kiln_effort numbers them
+NO_TIME = 1e-12  # in seconds, where 0 would be no limit
 
 Effort = Literal["quick", "normal", "exhaustive"]
 Observer = Callable[[Progress], object]
@@ -31,18 +33,28 @@ def effort_number(effort: str | None) -> int:
 
 def wait(*, effort: Effort | None = None, seconds: float = 0, progress: Observer | None = None) -> Report:
     """Finishes the tuning that is pending, on every device. The report has the `problems` of all keys served so far."""
-    options = effort_number(effort), 0, seconds, 0, 1, relay(progress)
-    reports = [reported(_native.wait(context, place, options)) for place, context in list(contexts.items())]
+    if "kiln.jax" in sys.modules:  # whose calls may have yet to run
+        sys.modules["jax"].block_until_ready(sys.modules["jax"].live_arrays())
+    number, began, stopped, reports = effort_number(effort), time.monotonic(), False, []
+
+    def observe(now: Progress) -> bool:
+        nonlocal stopped
+        stopped = stopped or bool(progress and progress(now))
+        return stopped
+
+    for place, context in list(contexts.items()):
+        left = max(began + seconds - time.monotonic(), NO_TIME) if seconds > 0 else seconds
+        reports.append(reported(_native.wait(context, place, (number, 0, left, 0, 1, relay(observe)))))
     rows = [row | {"device": report["device"]} for report in reports for row in report["problems"]]
     return {"problems": rows} | {name: sum(report[name] for report in reports) for name in ("left", "seconds")}
 
 
 def tune_step(step: Callable[[], object], effort: Effort, seconds: float, progress: Observer | None) -> Report:
     options = contexts.options
-    contexts.options = replace(options, mode="background")
+    contexts.options = replace(options, tuning=True)
     contexts.retire()
     try:
-        step()
+        _results = step()  # JAX can be waited for only while they live
         if progress:
             return wait(effort=effort, seconds=seconds, progress=progress)
         with Bar() as bar:
@@ -51,7 +63,8 @@ def tune_step(step: Callable[[], object], effort: Effort, seconds: float, progre
         return report
     finally:
         contexts.options = options
-        contexts.retire()
+        if options.database != "" or not options.swaps():  # else only these contexts have the winners
+            contexts.retire()
 
 
 def tune(
@@ -69,7 +82,7 @@ def tune(
     write_workload: Path | None = None,
     export: Path | None = None,
 ) -> Report:
-    """Searches each key that is not done, and stores the winners. The calls that follow use them.
+    """Searches each key that is not done, and stores the winners in the database, where later calls find them.
 
     The workload is a problem, several, or the `Path` of a file of them. It may also be a function, such as a step of
     training: that is run once, and all that it needs is tuned, by default at the quick effort.
@@ -85,6 +98,8 @@ def tune(
             raise InputError(f"a function is tuned where it runs, so it takes no {refused[0]}")
         report = tune_step(workload, effort or "quick", seconds, progress)
         problems = list(dict.fromkeys(row["problem"] for row in report["problems"]))
+        if (write_workload or export) and not problems:
+            raise InputError("the function ran no kernel of Kiln's, so there is nothing to write")
         if write_workload:
             pathlib.Path(write_workload).write_text("".join(f"{problem}\n" for problem in problems), encoding="utf-8")
         if export:

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from kiln import _rewiring  # noqa: F401
 from kiln._errors import InputError, as_float, as_int, expect
 from kiln._families import size
 from kiln._layouts import build_layout
@@ -18,6 +19,7 @@ from kiln._pytorch import in_forward_mode, in_functorch, is_traced, member, past
 from kiln._synapses import (
     CSR,
     Transposed,
+    check_accumulate,
     check_beside_matrix,
     check_beside_offsets,
     check_real,
@@ -112,9 +114,7 @@ def _spread(ops: tuple[TorchOp, TorchOp], names: Names, values: tuple[Any, ...],
             return accumulate
     post = making.apply(names, values if flat else (spikes.flatten(0, -2), *values[1:]))[0]
     post = post if flat else post.view(*spikes.shape[:-1], post.shape[-1])
-    if accumulate is not None and (accumulate.shape, accumulate.dtype) != (post.shape, post.dtype):
-        found, wanted = (f"{x.dtype} {list(x.shape)}" for x in (accumulate, post))
-        raise InputError(f"accumulate is {found}; expected {wanted}")
+    check_accumulate(accumulate, post)
     return post if accumulate is None else accumulate.add_(post)
 
 

@@ -3,6 +3,14 @@
 #include "allocator.h"
 #include "writes.h"
 
+struct call {
+    PyObject *capsule; /* held, whatever `configure` does meanwhile */
+    kiln_context *context;
+    const char *problem;
+    struct place place;
+    struct arguments args;
+};
+
 #define PLAN "kiln_plan"
 
 PyObject *call_context(PyObject *contexts, const struct place *place) {
@@ -14,8 +22,9 @@ PyObject *call_context(PyObject *contexts, const struct place *place) {
     return capsule;
 }
 
-bool call_begin(struct call *call, PyObject *contexts, PyObject *problem, PyObject *stream,
-                PyObject *keywords) {
+/* Whether or not it fails, call_end must follow. */
+static bool call_begin(struct call *call, PyObject *contexts, PyObject *problem, PyObject *stream,
+                       PyObject *keywords) {
     call->capsule = NULL;
     call->args.count = 0;
     if (!PyUnicode_Check(problem)) {
@@ -32,7 +41,7 @@ bool call_begin(struct call *call, PyObject *contexts, PyObject *problem, PyObje
     return true;
 }
 
-void call_end(struct call *call) {
+static void call_end(struct call *call) {
     arguments_drop(&call->args);
     Py_XDECREF(call->capsule);
 }

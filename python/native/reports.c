@@ -1,7 +1,7 @@
 #include "reports.h"
 
 #include "allocator.h"
-#include "call.h"
+#include "context.h"
 #include "xla.h"
 
 #define WORKLOAD "kiln_workload"

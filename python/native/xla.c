@@ -18,16 +18,16 @@ enum { HOST = -1, MOST_GPUS = 256, ALIGN = 256 };
 
 /* ---- Memory ---------------------------------------------------------------------------------- */
 
-struct loan {
+struct allocation {
     void *memory;
     struct ffi_release block;
-    struct loan *next;
+    struct allocation *next;
 };
 
 static _Thread_local struct {
     const struct ffi_frame *frame;
     kiln_context *stand_in;
-    struct loan *loans;
+    struct allocation *allocations;
 } current;
 
 static bool went_well(const struct ffi_api *api, struct ffi_error *error) {
@@ -44,16 +44,17 @@ void *xla_allocate(void *user, size_t bytes, kiln_stream stream) {
     if (!frame) return kiln_malloc(current.stand_in, bytes, &memory) ? NULL : memory;
     struct ffi_allocation asked = {
         {sizeof asked, NULL}, frame->run, bytes + ALIGN, FFI_MOST_ALIGN, NULL};
-    struct loan *loan = bytes <= INT64_MAX - ALIGN ? malloc(sizeof *loan) : NULL;
-    if (!loan || !went_well(frame->api, frame->api->allocate(&asked))) {
-        free(loan);
+    struct allocation *allocation = bytes <= INT64_MAX - ALIGN ? malloc(sizeof *allocation) : NULL;
+    if (!allocation || !went_well(frame->api, frame->api->allocate(&asked))) {
+        free(allocation);
         return NULL;
     }
-    *loan = (struct loan){(char *)asked.memory + -(uintptr_t)asked.memory % ALIGN,
-                          {{sizeof loan->block, NULL}, frame->run, asked.bytes, asked.memory},
-                          current.loans};
-    current.loans = loan;
-    return loan->memory;
+    *allocation = (struct allocation){
+        (char *)asked.memory + -(uintptr_t)asked.memory % ALIGN,
+        {{sizeof allocation->block, NULL}, frame->run, asked.bytes, asked.memory},
+        current.allocations};
+    current.allocations = allocation;
+    return allocation->memory;
 }
 
 void xla_release(void *user, void *memory, kiln_stream stream) {
@@ -61,12 +62,12 @@ void xla_release(void *user, void *memory, kiln_stream stream) {
         (void)kiln_free(current.stand_in, memory);
         return;
     }
-    struct loan **link = &current.loans;
+    struct allocation **link = &current.allocations;
     while ((*link)->memory != memory) link = &(*link)->next;
-    struct loan *loan = *link;
-    *link = loan->next;
-    went_well(current.frame->api, current.frame->api->release(&loan->block));
-    free(loan);
+    struct allocation *allocation = *link;
+    *link = allocation->next;
+    went_well(current.frame->api, current.frame->api->release(&allocation->block));
+    free(allocation);
 }
 
 /* ---- Contexts -------------------------------------------------------------------------------- */
@@ -80,7 +81,7 @@ static struct served {
     _Atomic(kiln_context *) context;
 } served[1 + MOST_GPUS];
 
-/* With the lock held. A failure leaves its message for kiln_last_error. */
+/* With the lock held. A failure of the library's leaves its message for kiln_last_error. */
 static kiln_context *context_for(int gpu) {
     struct served *entry = &served[1 + gpu];
     if (entry->context) return entry->context;

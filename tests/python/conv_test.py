@@ -31,6 +31,15 @@ class Scene(Net):
 
 
 class Convolution(Case):
+    @pytest.mark.skipif(GPU, reason="NumPy's memory is the host's")
+    def test_a_map_follows_a_table_that_numpy_edits(self):
+        for dtype in "i4", "i8":
+            table, x = np.arange(3, dtype=dtype)[:, None].copy(), torch.arange(3.0)[:, None]
+            map = conv.Map(torch.from_numpy(table), 3)
+            for rows in [0, 1, 2], [2, 0, 1]:
+                table[:, 0] = rows
+                self.assertEqual(conv.convolve(x, torch.ones(1, 1, 1), map)[:, 0].tolist(), rows)
+
     def test_submanifold(self):
         coords = scene()
         map = conv.Voxels(coords).submanifold_map(np.int64(3), dilation=2)
@@ -70,6 +79,12 @@ class Convolution(Case):
 
 @not_simulated
 class Modules(Case):
+    def test_resetting_a_layer_leaves_its_children_alone(self):
+        layer = conv.SubmanifoldConv3d(4, 4)
+        layer.norm = torch.nn.BatchNorm1d(4)
+        layer.reset_parameters()
+        self.assertEqual(layer.norm.weight.tolist(), [1] * 4)
+
     def test_layers_share_maps_and_schedules(self):
         for width, trains, schedules in (16, True, 3), (16, False, 1), (4, True, 0):
             with spying() as calls, torch.set_grad_enabled(trains):

@@ -1,13 +1,14 @@
 """kiln.conv.fold gives what the model gives, in fewer ops."""
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
 from torch.nn import functional
 
-from kiln import conv
+from kiln import conv, spconv
 from tests.python.scenery import scene
-from tests.python.support import Case, configure, needs_gpu, spying
+from tests.python.support import GPU, Case, configure, needs_gpu, spying
 
 pytestmark = pytest.mark.devices("cpu", "cuda")
 
@@ -109,6 +110,25 @@ class Folding(Case):
             return y
 
         self.assertEqual([self.compare(wiring) for wiring in (by_version, by_alias, by_rebinding)], [0, 1, 0])
+
+    @pytest.mark.skipif(GPU, reason="NumPy's memory is the host's")
+    def test_numpy_may_overwrite_an_operand(self):
+        def reuses(m, x):
+            buffers = np.ones((2, 90, 8), "f4")
+            y = m.wide(x.with_features(torch.from_numpy(buffers[0]))).features
+            z = m.thin(x).features + torch.from_numpy(buffers[1])
+            buffers[:] = 0
+            return y * z
+
+        self.assertEqual(self.compare(reuses), 0)
+
+    def test_a_result_of_spconvs_is_a_plain_tensor(self):
+        model = spconv.SparseSequential(spconv.SubMConv3d(8, 8, 3), nn.ReLU())
+        coords = scene()
+        x = spconv.SparseConvTensor(torch.randn(90, 8), coords - coords.amin(0), [99] * 3, 9)
+        got = conv.fold(model)(x).features
+        self.assertIs(type(got), torch.Tensor)
+        self.assert_close(got, model(x).features)
 
     def test_an_extension_that_overwrites_an_operand_is_an_error(self):
         def overwrites(m, x):

@@ -297,6 +297,11 @@ class Families(Case):
 
 
 class Binding(Case):
+    def test_an_index_of_numpys_does_not_wrap_around(self):
+        for index in 2**32 + 1, 2**32 - 1:
+            with self.assertRaisesRegex(kiln.InputError, "indices has a value that does not fit in an int32"):
+                event.scatter(jnp.ones(1), 1.0, np.array([[index]]), 4)
+
     def test_wrong_input_has_the_librarys_message(self):
         gemm, x = kiln.jax.op("gemm"), noise(2, 3, 8)
         self.assertRaisesRegex(kiln.InputError, "b has K=7 but a has K=8", jax.jit(gemm), x[0], noise(4, 7))

@@ -59,6 +59,14 @@ class Rewiring(Case):
             self.learn(torch.ones(PRE), on_post)
             self.assertTrue(torch.equal(self.weight, (self.indices == 7).float()))
 
+    def test_a_table_that_was_made_in_inference_mode(self):
+        with torch.inference_mode():
+            self.setUp()
+            self.learn(torch.ones(PRE))
+            self.indices[FREE] = 7
+            with self.refuses(STALE):
+                self.learn(torch.ones(PRE))
+
     def test_the_audit_finds_an_edit_that_pytorch_does_not_count(self):
         self.indices.data[FREE] = 8
         with self.refuses(STALE):

@@ -5,11 +5,13 @@ from contextlib import redirect_stderr
 from io import StringIO
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
 import torch
 
 import kiln
+import kiln.jax
 from tests.python.support import DEVICE, GPU, ROOT, Case, configure
 
 pytestmark = pytest.mark.devices("sim", "cuda")
@@ -62,6 +64,36 @@ class Models(Fresh):
             x, y = torch.randn(size), torch.empty(size)
             kiln.run("test.valley width=1", x=x, y=y)
             self.assertTrue(torch.equal(y, 2 * x))
+
+    def double(self):
+        return kiln.torch_op("test.valley width=1")(torch.ones(100))
+
+    def test_a_deterministic_program_gets_the_keys_of_its_own_mode(self):
+        self.addCleanup(torch.use_deterministic_algorithms, False)
+        torch.use_deterministic_algorithms(True)
+        configure(op_path=OPS, database=self.folder / "kiln.db", mode="frozen")
+        kiln.tune(self.double, progress=lambda _: None)
+        self.assertEqual(self.double().tolist(), [2] * 100)
+
+    def test_the_winners_serve_with_no_database(self):
+        configure(op_path=OPS, database="", mode="background")
+        kiln.tune(self.double, progress=lambda _: None)
+        self.double()
+        self.assertEqual([row["origin"] for row in kiln.wait(progress=lambda _: True)["problems"]], ["tuned"])
+
+    def test_it_waits_for_jax(self):
+        big = jax.device_put(np.ones((1000, 1000), "f4"), jax.devices("cpu")[0])
+        step = jax.jit(lambda a: kiln.jax.op("test.valley width=1")((a @ a @ a @ a)[0, :100]))
+        self.assertEqual(len(kiln.tune(lambda: step(big), progress=lambda _: None)["problems"]), 1)
+        with self.refuses("ran no kernel"):
+            kiln.tune(lambda: None, write_workload=self.folder / "w.txt", progress=lambda _: None)
+
+    def test_one_stop_holds_for_every_context(self):
+        configure(op_path=OPS, database="", mode="background")
+        self.double()
+        kiln.run("test.valley", x=np.ones(9, "f4"), y=np.ones(9, "f4"))
+        asked = []
+        self.assertEqual((kiln.wait(progress=lambda now: not asked.append(now))["left"], len(asked)), (2, 1))
 
     def test_a_step_is_tuned_and_shipped(self):
         workload, shipped = self.folder / "workload.txt", self.folder / "shipped.db"

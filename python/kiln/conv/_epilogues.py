@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from kiln._errors import InputError
-from kiln._pytorch import hollow, is_autocast_on, map_only
+from kiln._pytorch import hollow, is_autocast_on, map_only, write_count
 from kiln._torch_op import TorchOp, autocast
 
 
@@ -41,7 +41,12 @@ def is_folding() -> bool:
 
 def versions_of(operands: Iterable[object]) -> list[tuple[Tensor, int]]:
     """These tell of an extension's writes. An inference tensor has none, and is read-only while a folded model runs."""
-    return [(x, x._version) for x in operands if isinstance(x, Tensor) and not x.is_inference()]
+    return [(x, write_count(x)) for x in operands if isinstance(x, Tensor) and not x.is_inference()]
+
+
+def is_lent(x: object) -> bool:
+    """Whether its memory may be NumPy's too, whose writes nothing sees."""
+    return isinstance(x, Tensor) and x.is_cpu and not x.untyped_storage().resizable()
 
 
 class Recipe(NamedTuple):
@@ -71,7 +76,7 @@ class Recipe(NamedTuple):
 
     def run(self) -> Tensor:
         for tensor, known in self.versions:
-            if tensor._version != known:
+            if write_count(tensor) != known:
                 raise InputError(
                     "the model writes to a layer's operand before it uses the result, so it cannot be folded"
                 )
@@ -124,6 +129,11 @@ def settled(x: Any) -> Any:  # noqa: ANN401
     return x.state
 
 
+def result_of(x: Tensor) -> Tensor:
+    """The plain tensor, if there is one yet."""
+    return x.state if type(x) is Deferred and isinstance(x.state, Tensor) else x
+
+
 def is_pending(x: object) -> bool:
     return type(x) is Deferred and type(x.state) is Recipe
 
@@ -140,7 +150,8 @@ def defer(op: TorchOp, arguments: dict[str, Any], rows: int) -> Tensor:
         name: autocast(settled(x)) for name in ("input", "weight", "bias") if (x := arguments[name]) is not None
     }
     like, shape = operands["input"], torch.Size((rows, operands["weight"].shape[0]))
-    return promise(Recipe(op, arguments | operands, shape, like.dtype, like.device, versions_of(operands.values())))
+    recipe = Recipe(op, arguments | operands, shape, like.dtype, like.device, versions_of(operands.values()))
+    return recipe.run() if any(map(is_lent, operands.values())) else promise(recipe)
 
 
 # ---- What an epilogue can take. A rule gives None for what it cannot. ----
@@ -148,7 +159,7 @@ def defer(op: TorchOp, arguments: dict[str, Any], rows: int) -> Tensor:
 
 def extended(x: Any, in_place: bool, step: str, *operands: object) -> Tensor | None:  # noqa: ANN401
     operands = tuple(map(settled, operands))  # which may settle x
-    if not is_pending(x) or len(x.state.steps) >= MOST_STEPS or not is_folding():
+    if not is_pending(x) or len(x.state.steps) >= MOST_STEPS or not is_folding() or any(map(is_lent, operands)):
         return None
     if not in_place:
         return promise(x.state.then(step, operands))

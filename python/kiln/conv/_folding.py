@@ -15,8 +15,8 @@ from torch.nn import functional
 from kiln._caches import is_tracing
 from kiln._errors import expect
 from kiln._pytorch import OwnMode, map_only
+from kiln.conv._epilogue_foresight import EpilogueForesight
 from kiln.conv._epilogues import Deferred, Run, activated, added, current_run, normalized, settled
-from kiln.conv._foresight import EpilogueForesight
 
 
 def sum_rule(in_place: bool) -> Callable[..., Tensor | None]:
@@ -43,7 +43,7 @@ LOOKS = {"__get__", "__getitem__", "__len__", "dim", "size", "numel", "stride", 
 
 
 class Watch(OwnMode):
-    """Keeps the order of a model's calls. A write through `.data` or NumPy raises no version, so all are seen here."""
+    """Keeps the order of a model's calls. A write through `.data` raises no version, so all calls are seen here."""
 
     def __init__(self) -> None:
         self.made: list[ref[Deferred]] = []

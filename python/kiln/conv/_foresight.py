@@ -16,8 +16,8 @@ from kiln import _native
 from kiln._caches import is_tracing
 from kiln._contexts import HOST, contexts
 from kiln._forms import ambient
-from kiln._outlines import setting, with_texts
-from kiln._pytorch import is_traced
+from kiln._outlines import with_texts
+from kiln._pytorch import is_traced, own_parameter
 from kiln._torch_op import autocast_dtype
 from kiln.conv._epilogues import is_folding
 from kiln.conv._geometry import Geometry, lifted
@@ -55,6 +55,11 @@ def dtype_of_features(weight: Tensor) -> str:
     return dtype_text(autocast_dtype(weight) or weight.dtype)
 
 
+def sizes(rows: int, weight: Tensor, groups: int) -> str:
+    columns, taps, depth = weight.shape
+    return f"M={rows} Co={columns} V={taps} Ci={depth * groups} groups={groups}"
+
+
 def tables(geometry: Geometry, level: Level) -> Iterator[str]:
     window, numbers = with_texts("", geometry.window().items())
     window += "".join(f" {name}={value}" for name, value in numbers.items())
@@ -71,9 +76,8 @@ def convolution(
     geometry: Geometry | None, inverse: bool, weight: Tensor, bias: bool, groups: int, level: Level
 ) -> Problems:
     """`weight` is [Co,V,Ci]. An inverse layer need not know its geometry."""
-    (columns, taps, depth), trains = weight.shape, torch.is_grad_enabled() and weight.requires_grad
-    shape = f"M={level.rows} Co={columns} V={taps} Ci={depth * groups} groups={groups}"
-    shape += f" dtype={dtype_of_features(weight)} master_weights={is_master(weight)}"
+    taps, trains = weight.shape[1], torch.is_grad_enabled() and weight.requires_grad
+    shape = f"{sizes(level.rows, weight, groups)} dtype={dtype_of_features(weight)} master_weights={is_master(weight)}"
     same = geometry is not None and geometry.kind == "submanifold"
     reads, writes = level.repeats and not inverse, level.repeats and (same or inverse)
     if same and taps == 1:
@@ -132,12 +136,11 @@ def problems(device: torch.device, first: Level, occasion: Occasion) -> list[str
     for layer in [reference() for reference in layers.keyrefs()]:
         if layer is None or occasion in layer._foreseen:
             continue
-        parameters = layer._parameters  # a parametrized one is not there, and must not be computed
-        weight = parameters.get("weight")
+        weight = own_parameter(layer, "weight")
         if weight is None or is_lazy(weight) or weight.device != device:
             continue
         layer._foreseen.add(occasion)
-        bias = parameters.get("bias") is not None or is_parametrized(layer, "bias")
+        bias = own_parameter(layer, "bias") is not None or is_parametrized(layer, "bias")
         for level in first, first._replace(columns=4, repeats=False):
             found = layer._problems(weight, bias, level)
             forward += found.forward
@@ -158,53 +161,3 @@ def announce(device: torch.device, problems: Iterable[str]) -> None:
     for problem in problems:
         op, _, settings = problem.partition(" ")
         _native.foresee(contexts[place], place, f"{ambient(op, {})} {settings}")
-
-
-# ---- Folded models ----
-
-
-def operand_type(operand: Tensor | float, columns: int) -> str:
-    """Of an epilogue's scalar, its column of coordinates, or its vector or matrix in a layer of so many columns."""
-    if not isinstance(operand, Tensor):
-        return "real"
-    shape = "M," * (operand.dim() - 1) + str(columns if operand.is_floating_point() else 1)
-    return f"{dtype_text(operand.dtype)}[{shape}]"
-
-
-def with_weight(problem: str, arguments: dict[str, Any], weight: Tensor, groups: int) -> str:
-    """A folded product's problem, had it another weight of [Co,V,Ci]."""
-    (columns, taps, depth), features = weight.shape, arguments["input"]
-    tensors = {name: arguments.get(name) is not None for name in ("bias", "repeats", "out_coords")}
-    schedule = "neighbor" in arguments and wants_schedule(weight, groups, False)
-    problem += f" M={len(features)} Co={columns} V={taps} Ci={depth * groups} groups={groups}"
-    problem += f" dtype={dtype_text(features.dtype)} {present(schedule=schedule, **tensors)}"
-    if "epilogue" not in arguments:
-        return problem
-    operands = (f"{name}:{operand_type(x, columns)}" for name, x in arguments.items() if name[-1].isdigit())
-    return f"{problem}{setting('epilogue', arguments['epilogue'])} inputs={','.join(operands)}"
-
-
-class EpilogueForesight:
-    """An epilogue is known only as its layer runs. The model's layers of as many taps are then taken to have it too."""
-
-    def __init__(self, model: nn.Module) -> None:
-        self.model = model
-        self.seen: set[tuple[object, ...]] = set()
-
-    def meet(self, problem: str, arguments: dict[str, Any]) -> None:
-        own = arguments["weight"]
-        absent = arguments.get("bias") is None, arguments["repeats"] is None
-        kind = problem, arguments.get("epilogue"), own.shape[1], own.dtype, own.device, absent
-        if kind not in self.seen:
-            self.seen.add(kind)
-            alike = (with_weight(problem, arguments, *each) for each in self.weights(own.shape[1]))
-            announce(own.device, dict.fromkeys(alike))
-
-    def weights(self, taps: int) -> Iterator[tuple[Tensor, int]]:
-        """Each with its layer's groups."""
-        for layer in self.model.modules():
-            weight, groups = layer._parameters.get("weight"), getattr(layer, "groups", 0)
-            if isinstance(layer, Foreseen) and groups and weight is not None and not is_lazy(weight):
-                weight = weight.flatten(1, -2)
-                if weight.shape[1] == taps and is_tiled(weight, groups):
-                    yield weight, groups

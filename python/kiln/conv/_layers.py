@@ -29,8 +29,9 @@ def check_channels(in_channels: int, out_channels: int, groups: int) -> None:
 def draw_parameters(layer: nn.Module, weight: Tensor) -> None:
     """As PyTorch's convolutions do. The weight's first axis is its outputs."""
     bound = prod(weight.shape[1:]) ** -0.5
-    for parameter in layer.parameters():
-        nn.init.uniform_(parameter, -bound, bound)
+    for name, parameter in layer.named_parameters():
+        if "." not in name or name.startswith("parametrizations."):  # and not a child module's
+            nn.init.uniform_(parameter, -bound, bound)
 
 
 def needs(input: Tensor, weight: Tensor, groups: int) -> tuple[bool, bool]:
@@ -43,7 +44,6 @@ def needs(input: Tensor, weight: Tensor, groups: int) -> tuple[bool, bool]:
 class Convolution(Foreseen):
     _kind: Kind
     _ndim, _inverse = 3, False
-    groups, padding, output_padding = 1, (0, 0, 0), (0, 0, 0)
 
     def __init__(
         self,
@@ -63,7 +63,7 @@ class Convolution(Foreseen):
         super().__init__()
         check_channels(in_channels, out_channels, groups)
         geometry = geometry_of(self._kind, self._ndim, kernel_size, stride, dilation, padding, output_padding)
-        _, self.kernel_size, self.stride, self.dilation, self.padding, self.output_padding = geometry  # type: ignore[assignment]
+        _, self.kernel_size, self.stride, self.dilation, self.padding, self.output_padding = geometry
         self.groups = int(groups)
         shape = out_channels, prod(self.kernel_size), in_channels // groups
         self.weight = nn.Parameter(torch.empty(shape, device=device, dtype=dtype))

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from kiln._caches import Cache, Watch, has_version, is_tracing, unseen
+from kiln._caches import Cache, Watch, can_read, has_version, is_tracing, unseen
 from kiln._errors import InputError, expect
 from kiln._pytorch import bare
 from kiln.conv._rows import Rows, check_on_device, packed_copy
@@ -32,7 +32,8 @@ class Map:
 
     def _forget(self) -> None:
         neighbor = self.neighbor
-        uncounted = not is_tracing() and not has_version(neighbor)
+        lent = not neighbor.is_cuda and can_read(neighbor) and not self._ends  # NumPy may write to it
+        uncounted = lent or (not is_tracing() and not has_version(neighbor))
         copy = unseen(lambda: packed_copy(neighbor)) if uncounted else None
         self._cache, self._watch = Cache(), Watch(neighbor, copy)
 

@@ -20,12 +20,12 @@ Reals = float | Sequence[float]
 
 
 class Voxelized(NamedTuple):
-    """What `voxelize` gives. `sizes` counts the points of each voxel, and `point_voxel` has each point's row or -1."""
+    """What `voxelize` gives. `sizes` counts the points that each voxel keeps. `point_voxel` has their rows, or -1."""
 
     features: Tensor  # [M,F], or with `keep` [M,keep,F]
     voxels: Voxels
-    sizes: Tensor  # the points that each voxel has kept
-    point_voxel: Tensor  # each point's row, or -1
+    sizes: Tensor
+    point_voxel: Tensor
     dropped: Tensor  # the number of points that have none
 
 
@@ -83,7 +83,8 @@ def voxelize(
     )
     if not capacities:
         rows = counted(count)
-        features, coords, sizes = (x.narrow(0, 0, rows) for x in (features, coords, sizes))
+        coords = coords.narrow(0, 0, rows)
+        features, sizes = (x.narrow(0, 0, rows).clone() for x in (features, sizes))  # a view would keep all rows
     # The copy counts its edits, even in inference mode.
     voxels, _ = distinct(unseen(coords.clone), bool(capacities), shape, ndim, capacities[1:])
     return Voxelized(features, voxels, sizes, point_voxel, dropped[0])

@@ -70,9 +70,19 @@ def differentiable(problem: str, arguments: Arguments) -> Sequence[Array]:
     return with_gradient(static, *arrays)
 
 
+def as_array(name: str, given: Any) -> Array:  # noqa: ANN401
+    """Unless 64 bits are enabled, JAX would wrap an integer around."""
+    array = jnp.asarray(given)
+    if isinstance(given, np.ndarray) and given.dtype.kind in "iu" and given.dtype != array.dtype and given.size:
+        limits = np.iinfo(array.dtype)
+        if given.min() < limits.min or given.max() > limits.max:
+            raise InputError(f"{name} has a value that does not fit in an {array.dtype}")
+    return array
+
+
 def plain(name: str, value: Any, inputs: Sequence[str]) -> Any:  # noqa: ANN401
     if isinstance(value, (Array, np.ndarray)):
-        return jnp.asarray(value)
+        return as_array(name, value)
     if name in inputs and isinstance(value, (tuple, list)):
         raise InputError(f"{name} has the type {type(value).__name__}; expected an array")
     if value is None or is_text(value) or isinstance(value, Expanded):

@@ -195,7 +195,7 @@ def transpose(grads: Sequence[Any], *arrays: Any, static: Static) -> list[Array 
 def batch(arrays: Sequence[Array], dims: Sequence[int | None], static: Static) -> tuple[Sequence[Array], list[int]]:
     pairs = zip(static.tensors(arrays).values(), dims, strict=True)
     arrays, static = [x.copied(dim) if isinstance(x, Expanded) else x for x, dim in pairs], static._replace(expanded=())
-    hints = [name for name in outline_of(static.problem).hints if name.startswith(SAVED)]  # which no batch can hold
+    hints = [name for name in outline_of(static.problem).hints if name.startswith(SAVED)]  # they have no batch axis
     arguments = {name: x for name, x in static.arguments(arrays).items() if name not in hints}
     axes = {name: axis for name, axis in zip(static.names, dims, strict=True) if axis is not None and name not in hints}
     rows = {name: jnp.moveaxis(arguments[name], axis, 0) for name, axis in axes.items()}

@@ -11,7 +11,7 @@ from jax import Array
 
 from kiln._errors import InputError, as_int, expect
 from kiln._families import Size, Triple, triple
-from kiln.jax._op import apply, op
+from kiln.jax._op import apply, as_array, op
 
 __all__ = ["Map", "Voxels", "convolve", "downsample", "neighbors"]
 
@@ -27,9 +27,7 @@ def _int32(name: str, given: Array) -> Array:
         or given.dtype.name not in ("int8", "uint8", "int16", "int32", "int64")
     ):
         raise InputError(f"{name} is {getattr(given, 'dtype', type(given).__name__)}; expected rows of int32 or int64")
-    indices = jnp.asarray(given)
-    if given.dtype != indices.dtype and given.size and not -(2**31) <= given.min() <= given.max() < 2**31:
-        raise InputError(f"{name} has a value that does not fit in an int32")  # which JAX has just cut short
+    indices = as_array(name, given)
     narrowed: Array = _narrow(indices.ravel()).reshape(indices.shape) if indices.dtype == jnp.int64 else indices
     return narrowed.astype(jnp.int32)
 

@@ -11,11 +11,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from kiln._errors import InputError, expect
+from kiln._errors import expect
 from kiln._families import size
 from kiln._synapses import (
     CSR,
     Transposed,
+    check_accumulate,
     check_beside_matrix,
     check_beside_offsets,
     check_real,
@@ -26,7 +27,7 @@ from kiln._synapses import (
     learning,
     parts_of,
 )
-from kiln.jax._op import op
+from kiln.jax._op import as_array, op
 
 __all__ = [
     "CSR",
@@ -58,7 +59,7 @@ Matrix = Any  # in the CSR format: SciPy's, JAX's or a `CSR`
 
 def csr(matrix: Matrix) -> CSR:
     """The parts of a matrix [n_pre, n_post]. Integers and bools become JAX's default floats."""
-    rows = matrix if isinstance(matrix, CSR) else parts_of(matrix, jnp.asarray)
+    rows = matrix if isinstance(matrix, CSR) else parts_of(matrix, lambda part: as_array("the matrix", part))
     check_real(rows)
     return rows._replace(weight=jnp.asarray(rows.weight, _float_of(rows.weight)))
 
@@ -87,9 +88,7 @@ def _rows(x: Any) -> Any:  # noqa: ANN401
 def _finish(post: Array, spikes: Array, accumulate: Array | None) -> Array:
     """The sum is left to XLA, which fuses it into what follows and can differentiate it."""
     post = post.reshape(*spikes.shape[:-1], post.shape[-1])
-    if accumulate is not None and (accumulate.shape, accumulate.dtype) != (post.shape, post.dtype):
-        found, wanted = (f"{x.dtype} {list(x.shape)}" for x in (accumulate, post))
-        raise InputError(f"accumulate is {found}; expected {wanted}")
+    check_accumulate(accumulate, post)
     return post if accumulate is None else accumulate + post
 
 

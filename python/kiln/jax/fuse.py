@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 from jax import Array
 
+from kiln._errors import expect
 from kiln._families import expression, own_and_given
 from kiln.jax import _op
 from kiln.jax.conv import Map
@@ -54,5 +55,6 @@ def convolve(
     **arguments: Array | float,
 ) -> Results:
     """`epilogue` of what `kiln.jax.conv.convolve` gives."""
+    expect("map", map, Map)
     own = {"input": input, "weight": weight, "bias": bias} | map._tables(input, transposed) | map._hints(transposed)
     return _call("conv.forward", {"epilogue": expression("epilogue", epilogue)}, own, arguments)

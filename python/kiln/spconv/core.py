@@ -9,6 +9,7 @@ from torch import Tensor
 
 from kiln._errors import InputError, expect
 from kiln.conv import Map, SparseTensor, Voxels
+from kiln.conv._epilogues import result_of
 from kiln.conv._geometry import Geometry
 
 
@@ -81,7 +82,7 @@ class SparseConvTensor:
 
     @property
     def features(self) -> Tensor:
-        return self._features
+        return result_of(self._features)
 
     @features.setter
     def features(self, features: Tensor) -> None:

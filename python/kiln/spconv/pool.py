@@ -57,9 +57,8 @@ class SparseGlobalPool(SparseModule):
 
     def forward(self, input: SparseConvTensor) -> Tensor:
         features, batches = input.features.float(), input.indices[:, :1].long()
-        blank = features.new_zeros(input.batch_size, features.shape[1]).index_fill(
-            0, batches[:, 0], torch.nan
-        )  # ties with none
+        # From NaN, so that amax's gradient never counts the initial value as a tie.
+        blank = features.new_zeros(input.batch_size, features.shape[1]).index_fill(0, batches[:, 0], torch.nan)
         pooled = blank.scatter_reduce(0, batches.expand_as(features), features, self._reduction, include_self=False)
         return pooled.to(input.features.dtype)
 

@@ -55,7 +55,7 @@ class PointToVoxel:
             pc.detach(), M=capacity, keep=keep, axes=self.ndim, reversed=True, truncate=True, **self._grid
         )
         rows = int(count)
-        points, sizes = points[:rows], sizes[:rows]
+        points, sizes = points[:rows].clone(), sizes[:rows].clone()  # a view would keep all rows
         if empty_mean:
             empty = torch.arange(keep, device=pc.device) >= sizes[:, None]
             points = torch.where(empty[..., None], points.sum(1, keepdim=True) / sizes[:, None, None], points)
