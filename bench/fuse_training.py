@@ -80,12 +80,16 @@ def blocks() -> dict[str, Block]:
     }
 
 
-def speed_up(name: str, block: Block) -> float:
+def leaves_of(block: Block) -> list[Tensor]:
     scales = [shape[1] ** -0.5 if len(shape) == 2 else 1 for shape in block.shapes]
-    leaves = [
+    return [
         (torch.randn(shape, dtype=torch.bfloat16) * scale).requires_grad_()
         for shape, scale in zip(block.shapes, scales, strict=True)
     ]
+
+
+def speed_up(name: str, block: Block) -> float:
+    leaves = leaves_of(block)
     results = block.plain(*leaves)
     given = [torch.randn_like(y) for y in ([results] if isinstance(results, Tensor) else results)]
     del results

@@ -54,7 +54,7 @@ class Steps:
 
     def train(self, capacities: list[int] | None) -> None:
         self.optimizer.zero_grad()
-        with torch.autocast("cuda", torch.float16):
+        with torch.autocast(self.coords.device.type, torch.float16):
             y = self.net(self.frame(capacities))
         self.loss(y).backward()
         self.optimizer.step()
