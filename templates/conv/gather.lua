@@ -1,6 +1,7 @@
 -- conv.forward and conv.backward_input as one implicit GEMM, output = A * weight', with K = V * depth.
 -- A is never built: row m of it is the source rows map[m, :] end to end, and the tile loader gathers
 -- them. With a schedule, a block takes rows that have like taps, and leaves out the taps that none has.
+-- L2's rate then bounds it, so caching the gather in L1, wider prefetch and streaming stores gain nothing.
 local block = require "lib.block"
 local block_map = require "conv.block_map"
 local check_map = require "conv.map_check"

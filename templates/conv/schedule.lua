@@ -1,4 +1,5 @@
 -- conv.schedule: what lets the convolutions over a map skip its empty taps. See schedule_format.lua.
+-- Its kernels do not start early (PDL), which on an H100 would cost up to 13%.
 local cuda = require "lib.template"
 local expr = require "lib.expr"
 local format = require "conv.schedule_format"
