@@ -2,6 +2,7 @@
 #include "cli/inputs.h"
 
 #include <limits.h>
+#include <string.h>
 
 enum { TRIALS_SHOWN = 8 };
 

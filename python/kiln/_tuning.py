@@ -4,6 +4,7 @@ import pathlib
 import sys
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from typing import Literal
 
@@ -31,10 +32,16 @@ def effort_number(effort: str | None) -> int:
     return EFFORTS.index(effort)
 
 
+def await_jax() -> None:
+    """Its calls may have yet to run. One that has failed is left for whoever reads its result."""
+    for array in sys.modules["jax"].live_arrays() if "kiln.jax" in sys.modules else ():
+        with suppress(RuntimeError):
+            array.block_until_ready()
+
+
 def wait(*, effort: Effort | None = None, seconds: float = 0, progress: Observer | None = None) -> Report:
     """Finishes the tuning that is pending, on every device. The report has the `problems` of all keys served so far."""
-    if "kiln.jax" in sys.modules:  # whose calls may have yet to run
-        sys.modules["jax"].block_until_ready(sys.modules["jax"].live_arrays())
+    await_jax()
     number, began, stopped, reports = effort_number(effort), time.monotonic(), False, []
 
     def observe(now: Progress) -> bool:

@@ -129,6 +129,9 @@ class Text(MockCase):
         self.kiln("tune", "test.valley", "--db", "source.db")
         self.assertEqual(self.report("db", "import", "/dev/stdin", stdin=self.export("source.db"))["added"], 1)
 
+    def test_a_dash_is_no_file_to_export_to(self):
+        self.fails(2, "to print the winners, give --text", "db", "export", "-")
+
     def test_bad_text(self):
         self.kiln("tune", "test.valley", "N=1,2", "--db", "source.db")
         text = self.export("source.db")
