@@ -150,12 +150,12 @@ static kiln_status adopt_first_ranked(struct lookup *lookup, kiln_origin origin)
 static void judge(struct lookup *lookup, const struct winner *winner) {
     struct solution *draft = &lookup->draft;
     bool serves = draft->config;
-    if (!serves ||
-        (lookup->source && strcmp(kiln_fingerprint(lookup->source).hex, winner->fingerprint) != 0))
-        draft->outdated = kiln_arena_text(&draft->arena, winner->fingerprint);
-    draft->searches |= serves && (draft->outdated || winner->effort == EFFORT_BRIEF) &&
-                       lookup->scope->context->options.mode == KILN_MODE_BACKGROUND &&
-                       !lookup->binding->empty;
+    bool searchable = serves && !lookup->binding->empty &&
+                      lookup->scope->context->options.mode == KILN_MODE_BACKGROUND;
+    bool stale = searchable && lookup->source &&
+                 strcmp(kiln_fingerprint(lookup->source).hex, winner->fingerprint) != 0;
+    if (stale || !serves) draft->outdated = kiln_arena_text(&draft->arena, winner->fingerprint);
+    draft->searches |= stale || (searchable && winner->effort == EFFORT_BRIEF);
 }
 
 /* Where there is no compiler, a winner without its binary gives way to a later file's. */
