@@ -130,10 +130,6 @@ local GATES = cuda [[
         DecayGate<f32> decay_gate;
         const f32* bias;
 
-        __device__ __forceinline__ Gates from(int c) const {
-            return {queries.from(c), keys.from(c), erases.from(wide_erase ? c : 0), log_decays.from(wide_decay ? c : 0),
-                    decay_gate, has_dt_bias && wide_decay ? bias + c : bias};
-        }
         __device__ __forceinline__ f32 erase(int t, int c) const { return beta_of<f32>(erases[t][wide_erase ? c : 0]); }
         __device__ __forceinline__ f32 biased(f32 x, int c) const {
             return has_dt_bias ? x + bias[wide_decay ? c : 0] : x;
