@@ -17,6 +17,7 @@ def commands(build: Path, scans: Path | None, scratch: Path) -> dict[str, list[C
     start: Command = [build / "bench_start", shipped]
     scenes: Command = ["--scans", scans] if scans else []
     fla: Command = ["--fla"] if importlib.util.find_spec("fla") else []
+    spconv = ["spconv.pytorch"] if importlib.util.find_spec("spconv") else []
     lgatr: Command = ["--lgatr"] if importlib.util.find_spec("lgatr") else []
 
     def script(name: str, *words: str | Path) -> Command:
@@ -45,6 +46,7 @@ def commands(build: Path, scans: Path | None, scratch: Path) -> dict[str, list[C
             *(tune(f"clifford.{op} B=4096 F=512 dtype=f32") for op in ("linear", "fc_product")),
             *(tune(f"gdn2.{GDN2_OPS[0]} {case} dtype=bf16 config=strategy=scan", "quick") for case in GDN2_CASES),
         ],
+        "steps": [script("steps", layers, *scenes) for layers in ("kiln.conv", "kiln.spconv", "linear", *spconv)],
         "model": [script("unet", *scenes)],
         "graphs": [script("graphs", *scenes)],
         "model_on_purpose": [script("unet", "--on-purpose", *scenes)],

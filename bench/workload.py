@@ -1,6 +1,6 @@
 """Runs whole models, and prints the problems that they pose, for tunedb/pretuned/workload.txt.
 
-Needs a GPU and PyTorch. With --tune they are also tuned, on the models' own tensors, into the user's database.
+Needs a GPU and PyTorch. With --tune they are also tuned into the user's database, several at a time.
 """
 
 import copy

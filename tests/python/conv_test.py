@@ -79,6 +79,10 @@ class Convolution(Case):
 
 @not_simulated
 class Modules(Case):
+    def test_a_layer_tells_its_channels(self):
+        layer = conv.SubmanifoldConv3d(4, 6, groups=2)
+        self.assertEqual((layer.in_channels, layer.out_channels), (4, 6))
+
     def test_resetting_a_layer_leaves_its_children_alone(self):
         layer = conv.SubmanifoldConv3d(4, 4)
         layer.norm = torch.nn.BatchNorm1d(4)

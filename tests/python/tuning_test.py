@@ -82,6 +82,7 @@ class Models(Fresh):
         self.assertEqual([row["origin"] for row in kiln.wait(progress=lambda _: True)["problems"]], ["tuned"])
 
     def test_it_waits_for_jax(self):
+        configure(op_path=OPS, database="", host="sim")
         big = jax.device_put(np.ones((1000, 1000), "f4"), jax.devices("cpu")[0])
         step = jax.jit(lambda a: kiln.jax.op("test.valley width=1")((a @ a @ a @ a)[0, :100]))
         self.assertEqual(len(kiln.tune(lambda: step(big), progress=lambda _: None)["problems"]), 1)
@@ -89,7 +90,7 @@ class Models(Fresh):
             kiln.tune(lambda: None, write_workload=self.folder / "w.txt", progress=lambda _: None)
 
     def test_one_stop_holds_for_every_context(self):
-        configure(op_path=OPS, database="", mode="background")
+        configure(op_path=OPS, database="", mode="background", host="sim")
         self.double()
         kiln.run("test.valley", x=np.ones(9, "f4"), y=np.ones(9, "f4"))
         asked = []

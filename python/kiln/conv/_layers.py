@@ -71,6 +71,14 @@ class Convolution(Foreseen):
         self.reset_parameters()
         self._announce()
 
+    @property
+    def in_channels(self) -> int:
+        return self.weight.shape[2] * self.groups
+
+    @property
+    def out_channels(self) -> int:
+        return self.weight.shape[0]
+
     def _geometry(self) -> Geometry:
         return Geometry(self._kind, self.kernel_size, self.stride, self.dilation, self.padding, self.output_padding)
 
@@ -114,7 +122,7 @@ class Convolution(Foreseen):
         return f"kernel_size={self.kernel_size}, stride={self.stride}{padding}, dilation={self.dilation}"
 
     def extra_repr(self) -> str:
-        channels = f"{self.weight.shape[2] * self.groups}, {self.weight.shape[0]}"
+        channels = f"{self.in_channels}, {self.out_channels}"
         groups = f", groups={self.groups}" * (self.groups > 1)
         return f"{channels}, {self._window_text()}{groups}, bias={self.bias is not None}"
 
