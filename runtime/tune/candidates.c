@@ -9,7 +9,7 @@
 #include <string.h>
 #include <sys/param.h>
 
-enum { LEADERS = 3, MOST_TRIALS = 192, NEIGHBOURING_BUCKETS = 2 };
+enum { LEADERS = 3, ENVOYS = 8, MOST_TRIALS = 192, NEIGHBOURING_BUCKETS = 2 };
 
 /* A first pass starts with the top of the ranking. It climbs only so far down that, and farther as
  * its leader's rank shows the ranking to be off. */
@@ -118,6 +118,24 @@ static bool one_knob_apart(const char *config, const char *other) {
     return differences == 1;
 }
 
+/* An op's first knob is its broadest. */
+static bool same_strategy(const char *config, const char *other) {
+    return strncmp(config, other, strcspn(config, ",") + 1) == 0;
+}
+
+/* A strategy that shares no further knob with the leader is one step away as a whole, and would use
+ * up the trials. So another strategy sends only its best-ranked neighbours. */
+static bool is_step(const struct configs *ranked, int rank, const char *leader) {
+    const char *config = ranked->items[rank];
+    if (!one_knob_apart(leader, config)) return false;
+    if (same_strategy(leader, config)) return true;
+    int ahead = 0;
+    for (int i = 0; i < rank && ahead < ENVOYS; i++)
+        ahead +=
+            same_strategy(config, ranked->items[i]) && one_knob_apart(leader, ranked->items[i]);
+    return ahead < ENVOYS;
+}
+
 /* The fastest trial that is slower than `ahead`, which may be NULL. */
 static const struct trial *next_fastest(const struct trials *trials, const struct trial *ahead) {
     const struct trial *best = NULL;
@@ -128,14 +146,13 @@ static const struct trial *next_fastest(const struct trials *trials, const struc
     return best;
 }
 
-/* The configs of one strategy tend to fail together, and an op's first knob is its broadest. */
+/* The configs of one strategy tend to fail together. */
 static void enqueue_each_strategy(struct candidates *candidates) {
     const struct configs *queue = &candidates->queue;
     for (int rank = 0; rank < candidates->ranked.count; rank++) {
         const char *config = candidates->ranked.items[rank];
-        size_t length = strcspn(config, ",") + 1;
         int i = 0;
-        while (i < queue->count && strncmp(queue->items[i], config, length) != 0) i++;
+        while (i < queue->count && !same_strategy(config, queue->items[i])) i++;
         if (i == queue->count) enqueue(candidates, rank);
     }
 }
@@ -156,8 +173,7 @@ bool kiln_candidates_extend(struct candidates *candidates, const struct trials *
         reach = MIN(reach, FIRST_PASS_REACH + REACH_PER_RANK * rank_of(candidates, leader->config));
     for (int place = 0; leader && place < leaders; place++) {
         for (int rank = 0; rank < reach && candidates->queue.count - before < room; rank++)
-            if (one_knob_apart(leader->config, candidates->ranked.items[rank]))
-                enqueue(candidates, rank);
+            if (is_step(&candidates->ranked, rank, leader->config)) enqueue(candidates, rank);
         leader = next_fastest(trials, leader);
     }
     return candidates->queue.count > before;

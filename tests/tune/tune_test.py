@@ -61,6 +61,14 @@ class Search(MockCase):
         report = self.report("bench", "test.valley", "width=6", "hazards=true")
         self.assertEqual(report["config"], "a=6,b=2,c=6,d=3")
 
+    def test_a_slower_strategy_with_knobs_of_its_own_is_not_tried_whole(self):
+        """The first strategy has b, and so 6 configs. The second has c and d, and 36."""
+        self.edit_op("5, 6 } }", "5, 6 }, when = function(c) return i == 1 or (i == 2) == (c.a == 1) end }")
+        self.edit_op("math.max(c.a, c.b, c.c, c.d) <= p.width", "c.a <= 2")
+        self.edit_op("(c[name] - point[i]) ^ 2", "((rawget(c, name) or 1) - point[i]) ^ 2 + 100 * (c.a - 1)")
+        report = self.report("tune", "test.valley")
+        self.assertEqual((report["tried"], report["config"]), (24, "a=1,b=2"))
+
     def test_another_bucket_compiles_nothing(self):
         self.kiln("tune", "test.valley")
         self.assertEqual(self.report("tune", "test.valley", "N=9", KILN_NVRTC="/nowhere")["tried"], 16)
