@@ -19,8 +19,8 @@ endif()
 # ---- Dependencies ----
 
 find_package(Threads REQUIRED)
-find_package(SQLite3 3.31 REQUIRED)
 find_package(PkgConfig REQUIRED)
+pkg_check_modules(SQLite REQUIRED IMPORTED_TARGET sqlite3>=3.31)
 pkg_check_modules(Jansson REQUIRED IMPORTED_TARGET jansson)
 find_path(XXHASH_INCLUDE xxhash.h REQUIRED)
 include(cmake/lua.cmake)
@@ -87,7 +87,7 @@ set(generator_object ${PROJECT_BINARY_DIR}/generator$<CONFIG>.o)
 kiln_link_lua(kiln_generator ${generator_object})
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS base/*.c tunedb/*.c runtime/*.c)
-set(dependencies SQLite::SQLite3 PkgConfig::Jansson Threads::Threads ${CMAKE_DL_LIBS} m)
+set(dependencies PkgConfig::SQLite PkgConfig::Jansson Threads::Threads ${CMAKE_DL_LIBS} m)
 add_library(kiln_objects OBJECT ${sources})
 target_link_libraries(kiln_objects PRIVATE kiln_internal ${dependencies})
 

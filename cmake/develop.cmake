@@ -68,7 +68,7 @@ function(kiln_read_test file pattern)
 endfunction()
 
 add_library(test_support STATIC tests/support/capture.c tests/support/support.c)
-target_link_libraries(test_support PUBLIC kiln_internal kiln_static PkgConfig::Cmocka SQLite::SQLite3)
+target_link_libraries(test_support PUBLIC kiln_internal kiln_static PkgConfig::Cmocka PkgConfig::SQLite)
 file(GLOB_RECURSE c_tests CONFIGURE_DEPENDS tests/*_test.c)
 foreach(file ${c_tests})
   kiln_read_test(${file} "Devices: ")

@@ -4,7 +4,7 @@
 
 # Follows the install(TARGETS) that puts `target` in `destination`.
 function(kiln_install_rpath target destination)
-  set(folders ${SQLite3_LIBRARIES} ${Jansson_LINK_LIBRARIES})
+  set(folders ${SQLite_LINK_LIBRARIES} ${Jansson_LINK_LIBRARIES})
   list(FILTER folders INCLUDE REGEX "^/")
   list(TRANSFORM folders REPLACE "/[^/]*$" "")
   list(PREPEND folders ${CMAKE_BUILD_RPATH})
