@@ -11,7 +11,7 @@ import torch
 
 import kiln
 from kiln.conv import SparseTensor, SubmanifoldConv3d, Voxels
-from kiln.gdn2 import chunk_gdn2, step
+from kiln.gdn2 import chunk_gated_delta_rule, chunk_gdn2, chunk_kda, step
 from tests.python.support import GPU, ROOT, Case, configure, spying
 
 pytestmark = pytest.mark.devices("sim", "cuda")
@@ -30,6 +30,11 @@ def blank(*shape, dtype=torch.bfloat16):
     return torch.zeros(shape, dtype=dtype, requires_grad=True)
 
 
+def cube(channels, dtype):
+    coords = torch.cartesian_prod(*[torch.arange(45, dtype=torch.int32)] * 3)
+    return SparseTensor(blank(len(coords), channels, dtype=dtype), Voxels(torch.nn.functional.pad(coords, (1, 0))))
+
+
 def back(result):
     result.backward(torch.zeros_like(result))
 
@@ -39,6 +44,8 @@ class Usual(Case):
         if not KEYS:
             self.skipTest(f"nothing is pretuned for {CARD}")
         configure(mode="frozen", database="", validate=False, host="sim")
+        self.addCleanup(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+        torch.set_float32_matmul_precision("high")
         self.missing = []
 
         def collect(error, tensors):
@@ -53,15 +60,28 @@ class Usual(Case):
         self.assertEqual((self.missing, len(self.calls), kiln.stats().timed), ([], calls, 0))
 
     def test_convolution(self):
-        coords = torch.cartesian_prod(*[torch.arange(45, dtype=torch.int32)] * 3)
-        coords = torch.nn.functional.pad(coords, (1, 0))
-        x = SparseTensor(blank(len(coords), 64), Voxels(coords))
-        back(SubmanifoldConv3d(64, 64, dtype=torch.bfloat16)(x).features)
+        back(SubmanifoldConv3d(64, 64, dtype=torch.bfloat16)(cube(64, torch.bfloat16)).features)
         self.assert_pretuned(6)
 
+    def test_a_unets_last_layers_under_autocast(self):
+        x = cube(128, torch.float16)
+        net = torch.nn.Sequential(SubmanifoldConv3d(128, 96, bias=False), SubmanifoldConv3d(96, 20, 1))
+        with torch.autocast(x.features.device.type, torch.float16):
+            back(net(x).features)
+        self.assert_pretuned(9)
+
+    def test_a_narrow_clifford_layer(self):
+        back(kiln.clifford.Layer(16, signature=(3, 0, 0))(blank(8, 70000, 16, dtype=torch.float32)))
+        self.assert_pretuned(2)
+
+    def test_qwen_and_kimi(self):
+        heads = 1, 2048, 32
+        for rule, decays in (chunk_gated_delta_rule, heads), (chunk_kda, (*heads, 128)):
+            gates = {"g": blank(*decays, dtype=torch.float32), "beta": blank(*heads)}
+            back(rule(*(blank(*heads, 128) for _ in range(3)), **gates, use_qk_l2norm_in_kernel=True)[0])
+        self.assert_pretuned(4)
+
     def test_clifford(self):
-        self.addCleanup(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
-        torch.set_float32_matmul_precision("high")
         for dtype in torch.float32, torch.bfloat16:
             x, y = blank(4, 4096, 512, dtype=dtype), blank(4, 4096, 512, dtype=dtype)
             layer = kiln.clifford.Layer(512, signature=(2, 0, 0), dtype=dtype)
