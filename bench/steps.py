@@ -37,14 +37,16 @@ class Dense(nn.Module):
         return x.with_features(self.linear(x.features))
 
 
-def by_spconv(spconv: ModuleType, layer: Convolution, depth: int) -> Any:
+def by_spconv(spconv: ModuleType, layer: Convolution, depth: int) -> nn.Module:
     """The layers of a depth share their maps."""
     shape, bias = (layer.in_channels, layer.out_channels, layer.kernel_size), layer.bias is not None
     if isinstance(layer, SubmanifoldConv3d):
-        return spconv.SubMConv3d(*shape, bias=bias, indice_key=f"{layer.kernel_size} at {depth}")
-    if isinstance(layer, StridedConv3d):
-        return spconv.SparseConv3d(*shape, layer.stride, bias=bias, indice_key=f"into {depth}")
-    return spconv.SparseInverseConv3d(*shape, bias=bias, indice_key=f"into {depth}")
+        theirs: nn.Module = spconv.SubMConv3d(*shape, bias=bias, indice_key=f"{layer.kernel_size} at {depth}")
+    elif isinstance(layer, StridedConv3d):
+        theirs = spconv.SparseConv3d(*shape, layer.stride, bias=bias, indice_key=f"into {depth}")
+    else:
+        theirs = spconv.SparseInverseConv3d(*shape, bias=bias, indice_key=f"into {depth}")
+    return theirs
 
 
 def swapped(net: nn.Module, swap: Callable[[Convolution, int], nn.Module]) -> nn.Module:
@@ -99,8 +101,9 @@ def main() -> None:
         scaler.update()
 
     @torch.no_grad()
-    def infer() -> Any:
-        return net(frame(features)).features
+    def infer() -> Tensor:
+        scores: Tensor = net(frame(features)).features
+        return scores
 
     measure("training", train)
     net.eval().half()
