@@ -76,8 +76,8 @@ class Installed(Case):
     def test_another_version_of_lua_is_refused(self):
         folder = self.folder / "lua-5.5"
         folder.mkdir()
-        (folder / "lua.pc").write_text("Name: Lua\nDescription: Lua\nVersion: 5.5.0\nLibs: -llua\n")
-        (folder / "jansson.pc").write_text("Name: Jansson\nDescription: JSON\nVersion: 2.14\nLibs: -ljansson\n")
+        for name, version in ("lua", "5.5.0"), ("jansson", "2.14"), ("sqlite3", "3.40"):
+            (folder / f"{name}.pc").write_text(f"Name: {name}\nDescription:\nVersion: {version}\nLibs: -l{name}\n")
         configure = "cmake", "-G", "Ninja", "-S", self.repository, "-B", folder / "build", "-DKILN_DEVELOP=OFF", CUDA
         with self.assertRaisesRegex(AssertionError, r"needs Lua 5\.4, but pkg-config found 5\.5\.0"):
             output(*configure, PKG_CONFIG_LIBDIR=str(folder), PKG_CONFIG_PATH="")
