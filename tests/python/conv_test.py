@@ -82,6 +82,8 @@ class Modules(Case):
     def test_a_layer_tells_its_channels(self):
         layer = conv.SubmanifoldConv3d(4, 6, groups=2)
         self.assertEqual((layer.in_channels, layer.out_channels), (4, 6))
+        layer.out_channels = 3  # as a subclass or a pruning tool may
+        self.assertEqual(layer.out_channels, 3)
 
     def test_resetting_a_layer_leaves_its_children_alone(self):
         layer = conv.SubmanifoldConv3d(4, 4)

@@ -64,20 +64,12 @@ class Convolution(Foreseen):
         check_channels(in_channels, out_channels, groups)
         geometry = geometry_of(self._kind, self._ndim, kernel_size, stride, dilation, padding, output_padding)
         _, self.kernel_size, self.stride, self.dilation, self.padding, self.output_padding = geometry
-        self.groups = int(groups)
+        self.in_channels, self.out_channels, self.groups = in_channels, out_channels, int(groups)
         shape = out_channels, prod(self.kernel_size), in_channels // groups
         self.weight = nn.Parameter(torch.empty(shape, device=device, dtype=dtype))
         self.bias = nn.Parameter(torch.empty(out_channels, device=device, dtype=dtype)) if bias else None
         self.reset_parameters()
         self._announce()
-
-    @property
-    def in_channels(self) -> int:
-        return self.weight.shape[2] * self.groups
-
-    @property
-    def out_channels(self) -> int:
-        return self.weight.shape[0]
 
     def _geometry(self) -> Geometry:
         return Geometry(self._kind, self.kernel_size, self.stride, self.dilation, self.padding, self.output_padding)
@@ -122,7 +114,7 @@ class Convolution(Foreseen):
         return f"kernel_size={self.kernel_size}, stride={self.stride}{padding}, dilation={self.dilation}"
 
     def extra_repr(self) -> str:
-        channels = f"{self.in_channels}, {self.out_channels}"
+        channels = f"{self.weight.shape[2] * self.groups}, {self.weight.shape[0]}"
         groups = f", groups={self.groups}" * (self.groups > 1)
         return f"{channels}, {self._window_text()}{groups}, bias={self.bias is not None}"
 
