@@ -16,7 +16,7 @@ import networks
 import scenes
 import torch
 from command import Parser, start
-from timing import Work, seconds
+from timing import Work, gpu_events, seconds
 from torch import Tensor, nn
 
 import kiln
@@ -70,9 +70,7 @@ def model(layers: str, coords: Tensor) -> tuple[nn.Module, Frame]:
 
 def measure(name: str, step: Work) -> None:
     first, usual = seconds(step), statistics.median(seconds(step) for _ in range(50))
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-        seconds(step)
-    launches = [e.time_range.elapsed_us() for e in profile.events() or () if e.device_type.name == "CUDA"]
+    launches = [event.time_range.elapsed_us() for event in gpu_events(step)]
     busy = f"GPU busy for {sum(launches) / 1e3:.1f} ms in {len(launches)} launches"
     print(f"{name}: first {first:.1f} s, then {1e3 * usual:.1f} ms, {busy}", flush=True)
 

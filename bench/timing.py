@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Mapping
 
 import torch
+from torch.autograd.profiler_util import FunctionEvent
 
 Work = Callable[[], object]
 
@@ -58,3 +59,10 @@ def seconds(work: Work) -> float:
     work()
     torch.cuda.synchronize()
     return time.perf_counter() - start
+
+
+def gpu_events(work: Work) -> list[FunctionEvent]:
+    """The kernels and copies of one run, by the profiler."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        seconds(work)
+    return [event for event in profile.events() or () if event.device_type.name == "CUDA"]

@@ -13,7 +13,7 @@ import scenes
 import torch
 from command import Parser, start
 from networks import CLASSES, INPUTS, WIDTHS, unet
-from timing import seconds
+from timing import gpu_events, seconds
 from torch import Tensor, nn
 
 import kiln
@@ -44,14 +44,8 @@ class Training:
         """Milliseconds of a step in Kiln's kernels, whose names are plain. The least of five has no slice."""
 
         def once() -> float:
-            with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-                self.times([voxels])
-            spans = sorted(
-                (e.time_range.start, e.time_range.end)
-                for e in profile.events() or ()
-                if e.name.isidentifier()
-                if e.device_type.name == "CUDA"
-            )
+            events = gpu_events(partial(self.step, voxels))
+            spans = sorted((e.time_range.start, e.time_range.end) for e in events if e.name.isidentifier())
             ends = accumulate((end for _, end in spans), max, initial=-math.inf)  # a kernel may overlap the one before
             return float(sum(max(end - max(begin, last), 0) for (begin, end), last in zip(spans, ends, strict=False)))
 
