@@ -13,6 +13,7 @@ HALO = 'stroke="white" stroke-width="4" paint-order="stroke"'  # where a note cr
 TITLES = {
     "conv": "Sparse convolution",
     "clifford": "Clifford layers",
+    "lgatr": "L-GATr's layers",
     "gdn2": "Gated DeltaNet-2",
     "event": "Event-driven synapses",
     "gemm": "Matrix products",

@@ -1,9 +1,9 @@
-"""Times the Clifford layers forward and forward plus backward, and with --compile the same under torch.compile.
+"""Times the Clifford layers forward and forward plus backward, beside flash-clifford and torch.compile.
 
 Needs a GPU and PyTorch. Every result is first compared with a float64 one from PyTorch. A case is
 OP:ALGEBRA:BxF:DTYPE, and f32 multiplies matrices in tf32. The op fc_layer is a fully connected layer.
 lgatr:linear:ExPxF and lgatr:bilinear:ExPxF compare L-GATr's layers with the originals, on events, particles and
-features.
+features, which needs the lgatr package.
 """
 
 import argparse
@@ -39,27 +39,33 @@ FLASH_CLIFFORD = {
     "layer:cl3:4096x512:f32": (345, 1091, 264),
     "layer:cl3:8192x1024:f32": (1494, 4436, 869),
 }
+# The same two times under torch.compile in PyTorch 2.11, which --compile takes afresh.
+TORCH_COMPILE = {
+    "product:cl2:4096x512:f32": (59, 445),
+    "product:cl2:8192x1024:f32": (196, 1760),
+    "product:cl3:4096x512:f32": (116, 1141),
+    "product:cl3:8192x1024:f32": (453, 12363),
+    "fc_product:cl2:4096x512:f32": (343, 1488),
+    "fc_product:cl2:8192x1024:f32": (1502, 5658),
+    "fc_product:cl3:4096x512:f32": (1125, 4521),
+    "fc_product:cl3:8192x1024:f32": (4850, 16307),
+    "layer:cl3:4096x512:f32": (241, 1591),
+    "layer:cl3:8192x1024:f32": (1031, 14261),
+}
 OTHERS = [
     f"{op}:{algebra}:4096x512:{dtype}"
     for op in ("product", "fc_product", "layer")
     for algebra, dtype in (("cl3", "bf16"), ("pga", "f32"), ("spacetime", "f32"))
 ]
-
-# The same times of narrow layers at three sizes, by the better of the engines mma and wgmma at commit c241755.
-NARROW_SIZES = "100000x16", "50000x32", "20000x96"
-STAGED = {
-    "layer:cl3": ((93, 359), (92, 352), (115, 441)),
-    "layer:pga": ((180, 659), (182, 661), (226, 855)),
-    "layer:spacetime": ((183, 681), (184, 690), (229, 914)),
-    "fc_layer:cl3": ((180, 1211), (175, 1025), (220, 1208)),
-    "fc_layer:pga": ((381, 2621), (352, 2236), (594, 2877)),
-    "fc_layer:spacetime": ((396, 2919), (367, 2474), (621, 3132)),
-}
-NARROW = {
-    f"{layer}:{size}:f32": times for layer, row in STAGED.items() for size, times in zip(NARROW_SIZES, row, strict=True)
-}
+NARROW = [
+    f"{op}:{algebra}:{size}:f32"
+    for op in ("layer", "fc_layer")
+    for algebra in ("cl3", "pga", "spacetime")
+    for size in ("100000x16", "50000x32", "20000x96")
+]
 LGATR = [f"lgatr:{kind}:{size}" for kind in ("linear", "bilinear") for size in ("512x64x16", "512x64x32", "256x80x64")]
 LGATR_SCALARS = 32
+GROUPS = {"wide": [*FLASH_CLIFFORD, *OTHERS], "narrow": NARROW, "lgatr": LGATR}
 
 
 class Case:
@@ -159,21 +165,9 @@ def measure(name: str, options: argparse.Namespace) -> list[float]:
     print(f"{line}, scratch {scratch:.0f} MB, error {error:.1e}\n  {forward.config}\n  {backward.config}", flush=True)
     for i, way in enumerate(("forward", "both")):
         others = {"torch.compile": times[f"compile_{way}"]} if peers else {}
+        others |= {"torch.compile (recorded on an H100)": TORCH_COMPILE[name][i]} if flash and not peers else {}
         others |= {"flash-clifford (recorded on an H100)": flash[i]} if flash else {}
         record("clifford", f"{name} {way}", times[way], others, case.floors()[i])
-    return ratios
-
-
-def measure_narrow(name: str) -> list[float]:
-    """Prints a case's figures, and returns its speed-ups over mma and wgmma as recorded."""
-    case = Case(name)
-    forward, backward = case.plans(False)
-    case.error(forward, backward)
-    times, ratios = cold_medians({"forward": forward, "both": partial(in_turn, forward, backward)}), []
-    for (way, time), least, staged in zip(times.items(), case.floors(), NARROW[name], strict=True):
-        ratios.append(staged / time)
-        print(f"{name} {way}: {time:.1f} us, floor {least:.0f}, {ratios[-1]:.2f} times mma and wgmma as recorded")
-    print(f"  {forward.config}\n  {backward.config}", flush=True)
     return ratios
 
 
@@ -181,7 +175,7 @@ def measure_lgatr(case: str) -> list[float]:
     """Prints a layer's figures, and returns its speed-ups over the original. Both are under torch.compile."""
     kind, size = case.split(":")
     shape = [*map(int, size.split("x"))]
-    name, theirs = f"lgatr_{case}", lorentz.original(kind, shape[2], LGATR_SCALARS).cuda()
+    name, theirs = f"lgatr:{case}", lorentz.original(kind, shape[2], LGATR_SCALARS).cuda()
     x = torch.randn(*shape, 16, device="cuda", requires_grad=True)
     scalars, grad = torch.randn(*shape[:2], LGATR_SCALARS, device="cuda"), torch.randn_like(x)
     leaves, works, found = [x, *theirs.parameters()], dict[str, Work](), []
@@ -207,29 +201,23 @@ def measure_lgatr(case: str) -> list[float]:
         ours, original = times[f"kiln {passes}"], times[f"original {passes}"]
         ratios.append(original / ours)
         print(f"{name} {passes}: {ours:.1f} us, {ratios[-1]:.2f} times the original under torch.compile", flush=True)
-        record("clifford", f"{name} {passes}", ours, {"torch.compile": original}, floor(tensors * x.nbytes, 0, x.dtype))
+        record("lgatr", f"{case} {passes}", ours, {"torch.compile": original}, floor(tensors * x.nbytes, 0, x.dtype))
     return ratios
 
 
 def main() -> None:
     parser = Parser(__doc__)
-    parser.add_argument("cases", nargs="*", default=[*FLASH_CLIFFORD, *OTHERS])
+    parser.add_argument("cases", nargs="*", default=["wide"], help=f"or groups of them: {', '.join(GROUPS)}")
     parser.add_argument("--compile", action="store_true", help="time torch.compile too, which takes minutes to start")
     parser.add_argument("--keep-hidden", action="store_true", help="have a layer save linear(x) for its backward op")
-    parser.add_argument("--narrow", action="store_true", help="also layers of 16 to 96 features, over mma and wgmma")
-    parser.add_argument("--lgatr", action="store_true", help="also L-GATr's layers, which needs the lgatr package")
-    parser.add_argument("--seconds", type=float, default=0, help="after which a search starts no more compiles")
     options = parser.parse_args()
 
-    kiln.configure(tune_seconds=options.seconds)
     torch.backends.cuda.matmul.allow_tf32 = True
     start()
     ratios: dict[str, list[float]] = defaultdict(list)
-    for name in *options.cases, *list(NARROW) * options.narrow, *LGATR * options.lgatr:
+    for name in (case for word in options.cases for case in GROUPS.get(word, [word])):
         group, rest = name.split(":", 1)
-        if name in NARROW:
-            ratios["narrow layers, over mma and wgmma"] += measure_narrow(name)
-        elif group == "lgatr":
+        if group == "lgatr":
             ratios["L-GATr's layers, over the originals"] += measure_lgatr(rest)
         else:
             ratios[f"{group}, over flash-clifford"] += measure(name, options)

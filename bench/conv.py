@@ -9,6 +9,7 @@ import importlib.util
 import os
 import statistics
 import tempfile
+from collections import defaultdict
 from collections.abc import Callable
 
 import scenes
@@ -89,7 +90,7 @@ def main() -> None:
     for variable in "KILN_DB", "TRITON_CACHE_DIR", "OCNN_AUTOTUNE_CACHE_PATH":
         os.environ.setdefault(variable, f"{caches.name}/{variable}")
     start("with real scans" if options.scans else "with made-up scenes")
-    ratios = []
+    ratios: dict[str, list[float]] = defaultdict(list)
     for case in options.cases:
         scene, channels, dtype = CASES[case]
         layer = Layer(scenes.load(scene, options.scans), channels, dtype)
@@ -104,12 +105,13 @@ def main() -> None:
             figures = measure(layer, name, options)
             show(f"  {name}", figures)
             time, peers = float(figures["kiln_us"]), {} if options.alone else {"ocnn": float(figures["ocnn_us"])}
-            ratios += [peer / time for peer in peers.values()]
             if options.scans or scene.startswith("sphere"):
                 peers["best peer (recorded on an H100)"] = best
+            for peer, theirs in peers.items():
+                ratios[peer].append(theirs / time)
             record("conv", f"{case} {name}", time, peers, floor(*layer.least_work(), dtype))
-    if ratios:
-        print(f"Kiln is {statistics.geometric_mean(ratios):.3f} times as fast as ocnn, by geometric mean")
+    for peer, found in ratios.items():
+        print(f"{peer}: Kiln is {statistics.geometric_mean(found):.2f} times as fast, by geometric mean")
 
 
 if __name__ == "__main__":

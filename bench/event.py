@@ -1,18 +1,14 @@
 """Times event.scatter and event.gather with and without a layout, and event.prepare, beside cuSPARSE. Then ragged
-rows against fixed ones, plasticity, a network with no table, and the cortical microcircuit.
+rows against fixed ones, plasticity, and a network with no table.
 
 Needs a GPU and PyTorch. A time is a step's share of a graph that goes through 32 inputs, on a table of random targets.
 They are unsorted, except for a layout with a weight for each synapse. Every result is first compared with float64 from
 PyTorch.
 """
 
-import os
 import statistics
-import subprocess
-import tempfile
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -25,7 +21,6 @@ from timing import cold_medians, replayed_medians
 from kiln import event
 
 STEPS = 32
-MICROCIRCUIT = Path(__file__).resolve().parents[1] / "build/microcircuit"
 
 Step = Callable[[torch.Tensor], object]
 
@@ -197,19 +192,10 @@ def measure_without_table(neurons: int = 1_000_000, connections: int = 10_000, r
     print(f"  PyTorch's peak {torch.cuda.max_memory_allocated() >> 20} MiB, the card {total - free >> 20} MiB in use")
 
 
-def run_microcircuit() -> None:
-    if not MICROCIRCUIT.exists():
-        print(f"microcircuit: skipped, as there is no {MICROCIRCUIT}. ./dev build makes it")
-        return
-    with tempfile.TemporaryDirectory() as folder:
-        subprocess.run([MICROCIRCUIT, "--ms", "10000"], cwd=folder, env={"KILN_MODE": "tune", **os.environ}, check=True)
-
-
 WHOLE_BRAIN: dict[str, Callable[[], None]] = {
     "no_table": measure_without_table,
-    **{f"ragged_{name}": partial(measure_ragged, name) for name in ("quiet", "busy", "million", "gather")},
+    **{f"ragged_{name}": partial(measure_ragged, name) for name in ("quiet", "million", "gather")},
     "plasticity": measure_plasticity,
-    "microcircuit": run_microcircuit,
 }
 
 

@@ -1,24 +1,26 @@
 """The commands behind docs/performance.md, in parts that can run on their own."""
 
-import importlib.util
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 Command = list[str | Path]
 
-GDN2_CASES = "B=1 T=8192 H=16", "B=8 T=2048 H=16"
-GDN2_OPS = "forward with=initial_state,final_state", "backward with=initial_state,grad_final_state,grad_initial_state"
+EXAMPLES = Path(__file__).resolve().parents[1] / "examples"
+SCAN = "gdn2.forward B=8 T=2048 H=16 dtype=bf16 with=initial_state,final_state config=strategy=scan"
+NEURONS = "--neurons", "400000"
 LAYERS = "layer:cl3:4096x512:f32", "layer:cl3:8192x1024:f32"
 
 
 def commands(build: Path, scans: Path | None, scratch: Path) -> dict[str, list[Command]]:
-    """The command and the C benchmarks lie in `build`."""
+    """The command, the C benchmarks and the examples lie in `build`."""
     kiln, shipped = build / "kiln", scratch / "shipped.db"
     start: Command = [build / "bench_start", shipped]
     scenes: Command = ["--scans", scans] if scans else []
-    fla: Command = ["--fla"] if importlib.util.find_spec("fla") else []
-    spconv = ["spconv.pytorch"] if importlib.util.find_spec("spconv") else []
-    lgatr: Command = ["--lgatr"] if importlib.util.find_spec("lgatr") else []
+    fla: Command = ["--fla"] if find_spec("fla") else []
+    spconv = ["spconv.pytorch"] if find_spec("spconv") else []
+    coba_in_jax: list[Command] = [[sys.executable, EXAMPLES / "coba.py", *NEURONS]] if find_spec("jax") else []
+    raster: Command = ["--svg", scratch / "raster.svg"]
 
     def script(name: str, *words: str | Path) -> Command:
         return [sys.executable, Path(__file__).with_name(f"{name}.py"), *words]
@@ -28,14 +30,17 @@ def commands(build: Path, scans: Path | None, scratch: Path) -> dict[str, list[C
 
     return {
         "conv": [script("conv", *scenes)],
-        "clifford": [script("clifford", "--compile", "--narrow", *lgatr)],
-        "gdn2": [
-            *(tune(f"gdn2.{op} {case} dtype=bf16") for case in GDN2_CASES for op in GDN2_OPS),
-            tune("gdn2.step B=128 pool=256 T=1 H=16 dtype=bf16 with=slots", "exhaustive"),
-            script("gdn2", *fla),
-        ],
+        "clifford": [script("clifford", "wide")],
+        "narrow": [script("clifford", "narrow")],
+        "lgatr": [script("clifford", "lgatr")] if find_spec("lgatr") else [],
+        "gdn2": [script("gdn2", *fla)],
         "delta_rules": [script("delta_rules", "--profile")],
         "event": [script("event")],
+        "networks": [
+            [build / "microcircuit", "--ms", "1000", *raster],
+            [build / "coba", *NEURONS, *raster],
+            *coba_in_jax,
+        ],
         "gemm": [script("gemm")],
         "fuse": [script("fuse", *scenes)],
         "training": [script("fuse_training")],
@@ -44,7 +49,7 @@ def commands(build: Path, scans: Path | None, scratch: Path) -> dict[str, list[C
             script("conv", "lidar_c128", "--alone", "--unscheduled", *scenes),
             script("clifford", *LAYERS, "--keep-hidden"),
             *(tune(f"clifford.{op} B=4096 F=512 dtype=f32") for op in ("linear", "fc_product")),
-            *(tune(f"gdn2.{GDN2_OPS[0]} {case} dtype=bf16 config=strategy=scan", "quick") for case in GDN2_CASES),
+            tune(SCAN, "quick"),
         ],
         "steps": [script("steps", layers, *scenes) for layers in ("kiln.conv", "kiln.spconv", "linear", *spconv)],
         "model": [script("unet", *scenes)],
@@ -65,5 +70,5 @@ def commands(build: Path, scans: Path | None, scratch: Path) -> dict[str, list[C
     }
 
 
-# These time cases of the families again in other ways, which would count twice in a chart.
-UNCHARTED = {"variants"}
+# Narrow layers have no peer, and the variants are cases that a chart already has.
+UNCHARTED = {"narrow", "variants"}

@@ -16,7 +16,7 @@ import networks
 import scenes
 import torch
 from command import Parser, start
-from timing import Work, gpu_events, seconds
+from timing import Work, busy_ms, gpu_events, seconds
 from torch import Tensor, nn
 
 import kiln
@@ -70,8 +70,8 @@ def model(layers: str, coords: Tensor) -> tuple[nn.Module, Frame]:
 
 def measure(name: str, step: Work) -> None:
     first, usual = seconds(step), statistics.median(seconds(step) for _ in range(50))
-    launches = [event.time_range.elapsed_us() for event in gpu_events(step)]
-    busy = f"GPU busy for {sum(launches) / 1e3:.1f} ms in {len(launches)} launches"
+    launches = gpu_events(step)
+    busy = f"GPU busy for {busy_ms(launches):.1f} ms in {len(launches)} launches"
     print(f"{name}: first {first:.1f} s, then {1e3 * usual:.1f} ms, {busy}", flush=True)
 
 

@@ -1,8 +1,9 @@
 """How the benchmarks time GPU work."""
 
+import math
 import statistics
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 import torch
 from torch.autograd.profiler_util import FunctionEvent
@@ -66,3 +67,12 @@ def gpu_events(work: Work) -> list[FunctionEvent]:
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         seconds(work)
     return [event for event in profile.events() or () if event.device_type.name == "CUDA"]
+
+
+def busy_ms(events: Iterable[FunctionEvent]) -> float:
+    """The time in which any of them runs. A kernel may start before the one that it waits for has ended."""
+    busy, reached = 0.0, -math.inf
+    for begin, end in sorted((event.time_range.start, event.time_range.end) for event in events):
+        busy += max(end - max(begin, reached), 0)
+        reached = max(end, reached)
+    return busy / 1e3

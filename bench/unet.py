@@ -7,19 +7,19 @@ import math
 import random
 import time
 from functools import partial
-from itertools import accumulate
 
 import scenes
 import torch
 from command import Parser, start
 from networks import CLASSES, INPUTS, WIDTHS, unet
-from timing import gpu_events, seconds
+from timing import busy_ms, gpu_events, seconds
 from torch import Tensor, nn
 
 import kiln
 from kiln.conv import SparseTensor, Voxels
 
 FEWEST_VOXELS, MOST_VOXELS = 60_000, 250_000
+UNSHIPPED = [width * 5 // 4 for width in WIDTHS]  # whose products have no pretuned winners
 WARMING = 60  # steps, which meet nearly every bucket
 
 
@@ -42,23 +42,22 @@ class Training:
 
     def kernel_time(self, voxels: int) -> float:
         """Milliseconds of a step in Kiln's kernels, whose names are plain. The least of five has no slice."""
-
-        def once() -> float:
-            events = gpu_events(partial(self.step, voxels))
-            spans = sorted((e.time_range.start, e.time_range.end) for e in events if e.name.isidentifier())
-            ends = accumulate((end for _, end in spans), max, initial=-math.inf)  # a kernel may overlap the one before
-            return float(sum(max(end - max(begin, last), 0) for (begin, end), last in zip(spans, ends, strict=False)))
-
-        return min(once() for _ in range(5)) / 1e3
+        steps = (gpu_events(partial(self.step, voxels)) for _ in range(5))
+        return min(busy_ms(event for event in events if event.name.isidentifier()) for events in steps)
 
 
 def train(training: Training, frames: list[int], minutes: float) -> None:
+    def report() -> None:
+        passed = time.perf_counter() - began
+        print(f"after {passed:.0f} s: {training.kernel_time(frames[0]):.2f} ms in Kiln's kernels", flush=True)
+
     began = time.perf_counter()
     print(f"first step: {training.times(frames[:1])[0]:.1f} s, {kiln.stats().compiled} sources")
     time_steps(training, frames[1:])
+    report()
     while time.perf_counter() < began + 60 * minutes:
         training.step(random.choice(frames))
-    print(f"after {time.perf_counter() - began:.0f} s: {training.kernel_time(frames[0]):.2f} ms in Kiln's kernels")
+    report()
 
 
 def tune_on_purpose(training: Training, frames: list[int]) -> None:
@@ -79,9 +78,9 @@ def time_steps(training: Training, frames: list[int]) -> None:
 def main() -> None:
     parser = Parser(__doc__)
     parser.add_scans()
-    parser.add_argument("--widths", type=int, nargs=9, default=WIDTHS)
+    parser.add_argument("--widths", type=int, nargs=9, default=UNSHIPPED)
     parser.add_argument("--steps", type=int, default=500, help="that are timed, after the first")
-    parser.add_argument("--minutes", type=float, default=5, help="of training in all; 0 stops after those steps")
+    parser.add_argument("--minutes", type=float, default=2, help="of training in all; 0 stops after those steps")
     parser.add_argument("--on-purpose", action="store_true", help="tune first, by kiln.tune(step), for comparison")
     options = parser.parse_args()
 
