@@ -5,6 +5,8 @@ of the arguments, and a list of each kind of those. It returns the outputs, and 
 A call that writes to an argument has another op, whose name ends in `_`.
 """
 
+import hashlib
+import json
 from collections.abc import Callable, Sequence
 from functools import cache, partial
 from typing import Any
@@ -18,8 +20,8 @@ from kiln._derivatives import Run, folded
 from kiln._errors import InputError
 from kiln._forms import after, allocator, ambient, before, learn_and_run
 from kiln._outlines import Outline, outline_of
-from kiln._pytorch import assume, example_of, in_forward_mode, is_traced, keep_in_order
-from kiln._signatures import Arguments, Call, bind
+from kiln._pytorch import assume, example_of, in_forward_mode, is_traced, keep_in_order, tracer
+from kiln._signatures import Arguments, Call, Step, bind
 
 LISTS = "str problem, str names, Tensor[] tensors, float[] reals, SymInt[] integers, bool[] flags"
 UNKNOWN_SIZE = 1009  # stands for one that depends on data; a prime is unlikely to equal another by chance
@@ -112,6 +114,17 @@ def axes_of(names: str, dims: tuple[Any, ...], lists: Sequence[Sequence[Any]]) -
     return {name: axis for name, axis in found.items() if axis is not None}
 
 
+def announce_gradient(steps: Sequence[Step], run: Run) -> None:
+    """`torch.compile` may take a backward graph from its cache on disk, and never trace the steps.
+
+    So their ops must exist beforehand, and the cache's key must change with them, as after an edit or an upgrade.
+    """
+    outlines = [Dispatcher(outline_of(step.problem), run).outline for step in steps]
+    digest = hashlib.sha256(json.dumps([steps, outlines], sort_keys=True, default=vars).encode()).hexdigest()[:16]
+    if digest not in torch.compiler.config.cache_key_tag:
+        torch.compiler.config.cache_key_tag += f" kiln:{digest}"
+
+
 @cache
 def functional_op(name: str, run: Run) -> Any:  # noqa: ANN401
     def body(problem: str, names: str, *rest: Any) -> tuple[list[Tensor], list[Tensor]]:  # noqa: ANN401
@@ -121,6 +134,8 @@ def functional_op(name: str, run: Run) -> Any:  # noqa: ANN401
         problem, names, *lists, saves = inputs
         arguments = unpacked(names, *lists)
         signature, extents = bind_traced(problem, arguments, saves)
+        if tracer() is not None:
+            announce_gradient(signature.steps, run)
         entry = least_entry(run, signature, tuple(arguments), ctx.needs_input_grad[2 : 2 + len(lists[0])])
         record(ctx, entry, extents, (*arguments.values(), *output[0], *output[1]))
         ctx.mark_non_differentiable(*output[1])

@@ -3,6 +3,7 @@
 import copy
 import os
 import pickle
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -254,6 +255,15 @@ class Watchers(Case):
         self.assertRaisesRegex(kiln.InputError, "did you mean 'gemm'", op, "gemmm")
 
 
+COMPILED_TRAINING = """
+import kiln, torch
+torch.manual_seed(0)
+x, weight, given = torch.randn(9, 24, requires_grad=True), torch.randn(24), torch.randn(9, 24)
+torch.compile(kiln.torch_op("norm.layer"), fullgraph=True)(x, weight).backward(given)
+print(torch._dynamo.utils.counters["aot_autograd"]["autograd_cache_hit"], float(x.grad.norm()))
+"""
+
+
 class AUsersOp(Case):
     """The layer norm of the manual."""
 
@@ -290,6 +300,22 @@ class AUsersOp(Case):
             module, (noise(5, 24), noise(24)), dynamic_shapes=({0: torch.export.Dim("B")}, None)
         )
         self.assert_matches(program.module(), lambda x, w: layer_norm(x, [24], w), noise(9, 24), noise(24))
+
+    def test_a_later_process_trains_from_the_compilers_cache_until_the_gradient_changes(self):
+        folder = Path(self.enterContext(tempfile.TemporaryDirectory()))
+        norm = shutil.copytree(self.folder / "norm", folder / "norm")
+        environment = os.environ | {"KILN_DB": "", "KILN_OP_PATH": folder, "TORCHINDUCTOR_CACHE_DIR": folder / "cache"}
+
+        def train():
+            printed = subprocess.check_output([sys.executable, "-c", COMPILED_TRAINING], env=environment)
+            return [float(word) for word in printed.split()]
+
+        hits, size = train()
+        self.assertEqual((hits, train()), (0, [1, size]))
+        forward, backward = ((norm / name).read_text() for name in ("layer.lua", "layer_backward.lua"))
+        (norm / "doubled.lua").write_text(backward.replace("dtype(scale *", "dtype(2 * scale *"))
+        (norm / "layer.lua").write_text(forward.replace("norm.layer_backward", "norm.doubled"))
+        self.assertEqual(train(), [0, 2 * size])
 
     def test_autocast_takes_the_widest_dtype(self):
         x, weight = noise(9, 24, dtype=torch.bfloat16), noise(24)
