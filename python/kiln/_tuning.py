@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
+from itertools import chain
 from typing import Literal
 
 from kiln import _native, db
@@ -33,8 +34,13 @@ def effort_number(effort: str | None) -> int:
 
 
 def await_jax() -> None:
-    """Its calls may have yet to run. One that has failed is left for whoever reads its result."""
-    for array in sys.modules["jax"].live_arrays() if "kiln.jax" in sys.modules else ():
+    """Its calls may have yet to run, on any backend. One that has failed is left for whoever reads its result."""
+    if "kiln.jax" not in sys.modules:
+        return
+    from jax import live_arrays
+    from jax.extend.backend import backends
+
+    for array in chain.from_iterable(map(live_arrays, backends())):
         with suppress(RuntimeError):
             array.block_until_ready()
 
