@@ -6,6 +6,7 @@ the sweep needs.
 
 import copy
 import statistics
+import time
 from collections.abc import Callable
 from functools import partial
 
@@ -85,10 +86,11 @@ def measure(case: str, coords: Tensor, tuning: float) -> None:
     works = {"training": steps.train, "inference": steps.infer}
     for name, work in works.items():
         print(f"{case}: the first step of {name} takes {seconds(partial(work, None)):.1f} s", flush=True)
-    capacities = steps.capacities()
+    began, capacities = time.perf_counter(), steps.capacities()
     for work in works.values():
         work(capacities)
     report = kiln.wait(effort="quick", seconds=tuning)
+    print(f"{case}: the first padded steps and their tuning take {time.perf_counter() - began:.0f} s")
     print(f"{case}: capacities {capacities}, {len(report['problems'])} keys, maps of {steps.map_memory():.0f} MiB")
     kiln.configure(mode="nearest")  # so that no tuning goes on beside the timing
     for name, work in works.items():

@@ -7,9 +7,7 @@ from pathlib import Path
 Command = list[str | Path]
 
 EXAMPLES = Path(__file__).resolve().parents[1] / "examples"
-SCAN = "gdn2.forward B=8 T=2048 H=16 dtype=bf16 with=initial_state,final_state config=strategy=scan"
 NEURONS = "--neurons", "400000"
-LAYERS = "layer:cl3:4096x512:f32", "layer:cl3:8192x1024:f32"
 
 
 def commands(build: Path, scans: Path | None, scratch: Path) -> dict[str, list[Command]]:
@@ -24,9 +22,6 @@ def commands(build: Path, scans: Path | None, scratch: Path) -> dict[str, list[C
 
     def script(name: str, *words: str | Path) -> Command:
         return [sys.executable, Path(__file__).with_name(f"{name}.py"), *words]
-
-    def tune(problem: str, effort: str = "normal") -> Command:
-        return [kiln, "tune", *problem.split(), "--effort", effort]
 
     return {
         "conv": [script("conv", *scenes)],
@@ -47,9 +42,7 @@ def commands(build: Path, scans: Path | None, scratch: Path) -> dict[str, list[C
         "scaling": [script("conv_scaling", *scenes)],
         "variants": [
             script("conv", "lidar_c128", "--alone", "--unscheduled", *scenes),
-            script("clifford", *LAYERS, "--keep-hidden"),
-            *(tune(f"clifford.{op} B=4096 F=512 dtype=f32") for op in ("linear", "fc_product")),
-            tune(SCAN, "quick"),
+            script("clifford", "layer:cl3:4096x512:f32", "--keep-hidden"),
         ],
         "steps": [script("steps", layers, *scenes) for layers in ("kiln.conv", "kiln.spconv", "linear", *spconv)],
         "model": [script("unet", *scenes)],
@@ -57,7 +50,7 @@ def commands(build: Path, scans: Path | None, scratch: Path) -> dict[str, list[C
         "model_on_purpose": [script("unet", "--on-purpose", *scenes)],
         "host": [
             [build / "bench_host", scratch / "new.db"],
-            tune("conv.forward N=100000 Ci=128", "quick"),
+            [kiln, "tune", "conv.forward", "N=100000", "Ci=128", "--effort", "quick"],
             [kiln, "db", "export", shipped, "--binaries"],
             start,
             start,

@@ -15,7 +15,10 @@ from typing import Any
 
 PROBLEMS = [
     "conv.forward N=250000 Ci=64 with=bias,schedule",
+    "conv.forward N=125000 Ci=128 with=bias,schedule",
     "conv.forward N=10000 Ci=256 with=bias,schedule",
+    "conv.forward N=60000 Ci=32 Co=64",
+    "conv.backward_input M=30000 Ci=96 dtype=bf16 with=schedule",
     "conv.backward_weight N=125000 Ci=128 with=schedule",
 ]
 EFFORTS = "quick", "normal", "exhaustive"
