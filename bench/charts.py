@@ -6,7 +6,7 @@ from xml.sax.saxutils import escape
 
 from results import Result
 
-LABELS, BARS, NOTES, BAR, GAP, TOP = 340, 350, 250, 14, 10, 56
+LABELS, BARS, NOTES, BAR, GAP, TOP = 380, 350, 250, 14, 10, 56
 KILN, PEER, FLOOR = "#d9530f", "#8c959f", "#24292f"
 SMALL = 'font-size="9" fill="#57606a"'
 HALO = 'stroke="white" stroke-width="4" paint-order="stroke"'  # where a note crosses the dashed line

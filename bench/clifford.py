@@ -1,4 +1,4 @@
-"""Times the Clifford layers forward and forward plus backward, beside flash-clifford and torch.compile.
+"""Times the Clifford layers forward and forward plus backward, against flash-clifford and torch.compile as recorded.
 
 Needs a GPU and PyTorch. Every result is first compared with a float64 one from PyTorch. A case is
 OP:ALGEBRA:BxF:DTYPE, and f32 multiplies matrices in tf32. The op fc_layer is a fully connected layer.
