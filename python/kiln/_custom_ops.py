@@ -21,7 +21,7 @@ from kiln._errors import InputError
 from kiln._forms import after, allocator, ambient, before, learn_and_run
 from kiln._outlines import Outline, outline_of
 from kiln._pytorch import assume, example_of, in_forward_mode, is_traced, keep_in_order, tracer
-from kiln._signatures import Arguments, Call, Step, bind
+from kiln._signatures import Arguments, Call, Signature, bind
 
 LISTS = "str problem, str names, Tensor[] tensors, float[] reals, SymInt[] integers, bool[] flags"
 UNKNOWN_SIZE = 1009  # stands for one that depends on data; a prime is unlikely to equal another by chance
@@ -114,13 +114,14 @@ def axes_of(names: str, dims: tuple[Any, ...], lists: Sequence[Sequence[Any]]) -
     return {name: axis for name, axis in found.items() if axis is not None}
 
 
-def announce_gradient(steps: Sequence[Step], run: Run) -> None:
+def announce_gradient(signature: Signature, run: Run) -> None:
     """`torch.compile` may take a backward graph from its cache on disk, and never trace the steps.
 
     So their ops must exist beforehand, and the cache's key must change with them, as after an edit or an upgrade.
     """
-    outlines = [Dispatcher(outline_of(step.problem), run).outline for step in steps]
-    digest = hashlib.sha256(json.dumps([steps, outlines], sort_keys=True, default=vars).encode()).hexdigest()[:16]
+    outlines = [Dispatcher(outline_of(step.problem), run).outline for step in signature.steps]
+    wiring = json.dumps([signature.problem, signature.steps, outlines], sort_keys=True, default=vars)
+    digest = hashlib.sha256(wiring.encode()).hexdigest()[:16]
     if digest not in torch.compiler.config.cache_key_tag:
         torch.compiler.config.cache_key_tag += f" kiln:{digest}"
 
@@ -135,7 +136,7 @@ def functional_op(name: str, run: Run) -> Any:  # noqa: ANN401
         arguments = unpacked(names, *lists)
         signature, extents = bind_traced(problem, arguments, saves)
         if tracer() is not None:
-            announce_gradient(signature.steps, run)
+            announce_gradient(signature, run)
         entry = least_entry(run, signature, tuple(arguments), ctx.needs_input_grad[2 : 2 + len(lists[0])])
         record(ctx, entry, extents, (*arguments.values(), *output[0], *output[1]))
         ctx.mark_non_differentiable(*output[1])
